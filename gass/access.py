@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from gass.errors import TransferError, as_connection_errors
 from gass.rules import StagingRules, own_host_error
-from gass.storage import TransferError, as_connection_errors
 from gass.storage_token import StorageToken
 from gram.contacts import host_and_port
 from gram.locations import Url

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from gass.copier import Copier, SourceNotAFile, Transfer
-from gass.files import is_partial
+from gass.errors import TransferError
+from gass.files import MAX_DEPTH, is_partial
 from gass.retry_policy import TransferStopped
-from gass.storage import MAX_DEPTH, MAX_FILES, Entry, TransferError, too_many_files
+from gass.storage import MAX_FILES, Entry, too_many_files
 from gram.locations import (
     Url,
     as_folder,

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar
 
+from gass.errors import CannotResume, TransferError
 from gass.journal import CopyStep, TransferJournal
 from gass.meter import ProgressMeter
 from gass.retry_policy import RetryPolicy, RetryState, TransferStopped
 from gass.schemes.local import STDOUT
-from gass.storage import CannotResume, Entry, FileStat, OpenDownload, Storage, TransferError
+from gass.storage import Entry, FileStat, OpenDownload, Storage
 from gass.storage_pool import StoragePool
 from gram.checksums import Checksum, Digest, new_digest
 from gram.locations import Url, is_console, parent_of, unmasked_text

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
+from gass.errors import TransferError
 from gass.http import http_date, read_date, whole_number
-from gass.storage import MAX_FILES, NOT_A_FOLDER, Entry, TransferError, too_many_files
+from gass.storage import MAX_FILES, NOT_A_FOLDER, Entry, too_many_files
 from gram.locations import decode_path, encode_path
 from rsl.errors import quoted
 

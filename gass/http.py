@@ -10,7 +10,7 @@ from typing import Protocol
 
 import h11
 
-from gass.storage import as_connection_errors
+from gass.errors import as_connection_errors
 from gsi.errors import BrokenConnection, TruncatedMessage
 
 CHUNK_BYTES = 1 << 18

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from common.retry import Backoff
+from gass.errors import TEMPORARY_ERRORS, TransferError, TryLater
 from gass.meter import ProgressMeter
-from gass.storage import TEMPORARY_ERRORS, TransferError, TryLater
 from gram.locations import Url
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from gass.errors import TransferError
 from gass.relay import is_relayed
-from gass.storage import TransferError
 from gram.locations import CACHE_SCHEME, DEFAULT_PORTS, FILE_SCHEME, Url
 from rsl.errors import quoted
 

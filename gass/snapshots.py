@@ -11,9 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gass.files import MAX_DEPTH
 from gass.relay import SNAPSHOT_PREFIX
 from gass.schemes.local import listing_of, status_of
-from gass.storage import MAX_DEPTH, FileStat
+from gass.storage import FileStat
 from gram.locations import matches
 
 MAX_FILE_BYTES = 8 << 20

@@ -7,37 +7,17 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from gass.errors import TEMPORARY_ERRORS, TransferError
 from gass.files import is_partial, partial_name, with_execute_bits
 from gram.locations import Url, child_of, parent_of
-from gsi.errors import connection_error
 
 if TYPE_CHECKING:
     from gass.access import StorageAccess
 
 MAX_FILES = 250_000
-MAX_DEPTH = 64
 NOT_A_FOLDER = "the path is a file, not a folder; remove the / at its end"
 
 _ONE_READ_BYTES = 1 << 18
-
-
-class TransferError(OSError):
-    """A permanent error, which a retry would not fix. See also `TEMPORARY_ERRORS`."""
-
-
-class CannotResume(TransferError):
-    """The server refuses to continue a file from the middle, so the copy must start again."""
-
-
-class TryLater(ConnectionError):
-    """The server has said how long to wait before the next try."""
-
-    def __init__(self, message: str, seconds: float) -> None:
-        super().__init__(message)
-        self.seconds = seconds
-
-
-TEMPORARY_ERRORS = (ConnectionError, TimeoutError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -343,17 +323,3 @@ def status_from(mode: int, size: int, modified: float, version: str, tick: float
         is_stream=not is_file and not stat.S_ISDIR(mode),
         tick=tick,
     )
-
-
-@contextmanager
-def as_connection_errors() -> Iterator[None]:
-    """Turn a socket's errors, such as "no route to host", into temporary `ConnectionError`s.
-
-    Use this only around code that touches nothing but a socket.
-    """
-    try:
-        yield
-    except (*TEMPORARY_ERRORS, TransferError):
-        raise
-    except OSError as error:
-        raise connection_error(f"the connection broke ({error.strerror or error})") from None

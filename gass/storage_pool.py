@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import cast
 
 from gass.access import StorageAccess
+from gass.errors import TransferError
 from gass.schemes.local import LocalStorage
 from gass.schemes.plugins import load_plugin
 from gass.schemes.web import WebStorage
-from gass.storage import Storage, TransferError
+from gass.storage import Storage
 from gram.locations import FILE_SCHEME, Url
 
 # These classes are imported when they are first needed.

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from gram.errors import Code, GramError
 from rsl.errors import quoted
@@ -77,8 +76,7 @@ def _match(pattern: str, text: str, code: Code, problem: str) -> re.Match[str]:
     return match
 
 
-@dataclass(frozen=True)
-class ServiceContact:
+class ServiceContact(NamedTuple):
     """The address of a service: `host[:port][/service][:subject]`.
 
     For `ssh://[USER@]HOST[:PORT][/SCHEDULER]`, `host` has all that comes before the scheduler.
@@ -115,11 +113,10 @@ class ServiceContact:
     def with_service(self, service: str) -> Self:
         """Return the contact of another service. Keep the `@account` unless `service` has one."""
         _, mark, account = self.service.partition("@")
-        return replace(self, service=service if "@" in service else f"{service}{mark}{account}")
+        return self._replace(service=service if "@" in service else f"{service}{mark}{account}")
 
 
-@dataclass(frozen=True)
-class JobContact:
+class JobContact(NamedTuple):
     """The address of a job: `https://host:port/SITE_PORT/JOB_ID/`.
 
     On a stock site, the two numbers in the path only identify the job, and neither is a port.
@@ -151,7 +148,7 @@ class JobContact:
 
     def of_task(self, index: int | None) -> Self:
         """Return the contact of a task of the same array, or with None that of the array."""
-        return replace(self, task=index)
+        return self._replace(task=index)
 
     @property
     def full_id(self) -> str:
@@ -173,8 +170,7 @@ class JobContact:
         return f"https://{host_and_port(self.host, self.port)}{self.path}{suffix}"
 
 
-@dataclass(frozen=True)
-class CallbackContact:
+class CallbackContact(NamedTuple):
     """The address at which a client listens for state changes: `https://host:port/path`."""
 
     host: str

@@ -20,7 +20,7 @@ SUFFIXES = {
 
 _SYSTEMS = {prefix: system for system, prefix in PREFIXES.items()}
 # A malformed line is a directive too, so that it gets an error. But `#$` also starts many comments.
-_DIRECTIVE = re.compile(
+_DIRECTIVE = (
     rf"(?i)(\s*)((?:#SBATCH|#PBS|#BSUB)(?=\s)|(?:#SBATCH|#PBS|#BSUB|#\$)(?=\s*[-{DASHES}]))\s*(.*)"
 )
 
@@ -36,7 +36,7 @@ def directive_lines(script: str) -> Iterator[DirectiveLine]:
     """Yield each line that looks like a directive. Only Grid Engine reads past a command."""
     offset, is_past_head = 0, False
     for line in script.split("\n"):
-        if match := _DIRECTIVE.fullmatch(line.rstrip()):
+        if "#" in line and (match := re.fullmatch(_DIRECTIVE, line.rstrip())):
             indent, prefix, text = match.groups()
             system = _SYSTEMS[prefix.upper()]
             reasons = {

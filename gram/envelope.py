@@ -5,8 +5,7 @@ The format only looks like HTTP. Stock peers need exactly these headers, in this
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from http import HTTPStatus
+from typing import NamedTuple
 
 from gram.errors import Code, GramError
 from rsl.errors import too_long_message
@@ -17,15 +16,14 @@ MAX_BODY_BYTES = 64 << 10  # enough for every message except a job request
 COMMAND = ""  # the key for the line without a name, in a request to a job contact
 
 _HEADERS = "Content-Type: application/x-globus-gram\r\nContent-Length: %d\r\n\r\n"
-_REQUEST_LINE = re.compile(rb"POST ([!-~][ -~]*) HTTP/1\.[01]\r\n")
-_STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
-_LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})[ \t]*\r\n", re.IGNORECASE)
-_LINE = re.compile(
-    r"""(?: (?P<name>[\w-]++) : [ ]*+ )?
-        (?: "(?P<quoted>(?:[^"\\]++|\\.)*+)" | (?P<bare>(?:[^\r\n\\]++|\\.)*+) )
-        (?: (?:\r?\n)++ | \Z )""",
-    re.VERBOSE | re.DOTALL | re.ASCII,
-)
+# These are compiled at their first use, which a command that speaks HTTPS never reaches.
+_REQUEST_LINE = rb"POST ([!-~][ -~]*) HTTP/1\.[01]\r\n"
+_STATUS_LINE = rb"HTTP/1\.[01] (\d{3})\b"
+_LENGTH = rb"(?i)\r\ncontent-length:[ \t]*(\d{1,18})[ \t]*\r\n"
+_LINE = r"""(?xsa)
+    (?: (?P<name>[\w-]++) : [ ]*+ )?
+    (?: "(?P<quoted>(?:[^"\\]++|\\.)*+)" | (?P<bare>(?:[^\r\n\\]++|\\.)*+) )
+    (?: (?:\r?\n)++ | \Z )"""
 
 
 class Unquoted(str):
@@ -34,22 +32,24 @@ class Unquoted(str):
 
 Fields = Mapping[str, str | int]
 
+_NO_FIELDS: Fields = {}
 
-@dataclass(frozen=True)
-class GramRequest:
+
+class GramRequest(NamedTuple):
     target: str
-    fields: Fields = field(default_factory=dict)
+    fields: Fields = _NO_FIELDS
 
     def encode(self, host: str) -> bytes:
         return _encode(f"POST {self.target} HTTP/1.1\r\nHost: {host}\r\n", self.fields)
 
 
-@dataclass(frozen=True)
-class GramReply:
-    fields: Fields = field(default_factory=dict)
+class GramReply(NamedTuple):
+    fields: Fields = _NO_FIELDS
     status: int = 200
 
     def encode(self) -> bytes:
+        from http import HTTPStatus  # It is slow to import, and most commands send no reply.
+
         return _encode(f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n", self.fields)
 
 
@@ -72,15 +72,15 @@ def number(fields: Fields, name: str) -> int:
     return int(text)
 
 
-def _take(buffer: bytearray, first_line: re.Pattern[bytes], limit: int) -> tuple[str, bytes] | None:
+def _take(buffer: bytearray, first_line: bytes, limit: int) -> tuple[str, bytes] | None:
     blank_line = buffer.find(b"\r\n\r\n", 0, MAX_HEAD_BYTES)
     if blank_line < 0 and len(buffer) < MAX_HEAD_BYTES:
         return None
     head = bytes(buffer[: blank_line + 4])
-    start = first_line.match(head)
+    start = re.match(first_line, head)
     if blank_line < 0 or not start:
         raise GramError(Code.BAD_HTTP, "the peer does not speak GRAM; check the host and port")
-    length = int(match[1]) if (match := _LENGTH.search(head)) else 0
+    length = int(match[1]) if (match := re.search(_LENGTH, head)) else 0
     if length > limit:
         raise GramError(Code.TOO_LONG, too_long_message(limit))
     if len(buffer) < len(head) + length:
@@ -112,7 +112,7 @@ def _decode_fields(body: bytes) -> dict[str, str]:
     fields: dict[str, str] = {}
     position = 0
     while position < len(text):
-        if not (line := _LINE.match(text, position)):
+        if not (line := re.compile(_LINE).match(text, position)):
             raise GramError(Code.BAD_MESSAGE)
         value = line["bare"] if line["quoted"] is None else line["quoted"]
         fields[line["name"] or COMMAND] = re.sub(r"(?s)\\(.)", r"\1", value)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gram.attributes import Attributes
 from rsl.errors import did_you_mean, quoted
@@ -24,8 +24,7 @@ FACTS = (
 )
 
 
-@dataclass(frozen=True)
-class JobRules:
+class JobRules(NamedTuple):
     texts: Mapping[str, str]  # the expression of each rule that the job has
     ad: Mapping[str, str]  # the expressions of the job's own attributes, by lower-case name
 

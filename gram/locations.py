@@ -19,15 +19,14 @@ WEB_SCHEMES = ("https", "http")
 DEFAULT_PORTS = {"https": 443, "http": 80, "gsiftp": 2811, "ftp": 21, "sftp": 22}
 
 _SCHEME = re.compile(rf"({SCHEME_NAME})://|(file):/", re.IGNORECASE)
-_REMOTE = (  # It is compiled at its first use, which most commands never reach.
+# These are compiled at their first use, which most commands never reach.
+_REMOTE = (
     rf"(?s){SCHEME_NAME}://(?:(?P<user>[^/:]*)(?::(?P<password>[^/]*))?@)?"
     rf"{HOST}(?::(?P<port>[0-9]{{1,5}}))?(?P<path>/.*)"
 )
-_FILE = re.compile(r"(?is)file:(?://(?:localhost)?)?(/.*)")
-_STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
-_JOB_STREAM = re.compile(
-    r"(?:(?:https://)?[^/]+/[0-9]+|ssh://[^/]+)/([0-9]{1,18})/+(?:dev/)?(stdout|stderr)"
-)
+_FILE = r"(?is)file:(?://(?:localhost)?)?(/.*)"
+_STRAY_PERCENT = r"%(?![0-9A-Fa-f]{2})"
+_JOB_STREAM = r"(?:(?:https://)?[^/]+/[0-9]+|ssh://[^/]+)/([0-9]{1,18})/+(?:dev/)?(stdout|stderr)"
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class CacheUrl:
     @property
     def job_stream(self) -> tuple[int, str] | None:
         """The job id and the stream's name, if this URL names a job's stdout or stderr."""
-        return (int(match[1]), match[2]) if (match := _JOB_STREAM.fullmatch(self.key)) else None
+        return (int(match[1]), match[2]) if (match := re.fullmatch(_JOB_STREAM, self.key)) else None
 
     def __str__(self) -> str:
         return self.name
@@ -144,7 +143,7 @@ def parse_url(text: str) -> Location:
     if "%00" in text or "\0" in text:
         match = None
     elif scheme == FILE_SCHEME:
-        if match := _FILE.fullmatch(text):
+        if match := re.fullmatch(_FILE, text):
             return Path(decode_path(match[1]))
     else:
         match = re.fullmatch(_REMOTE, text, re.ASCII)
@@ -153,7 +152,7 @@ def parse_url(text: str) -> Location:
         shown = re.sub(r"(?<=//)([^/:@]*):[^/]*@", r"\1@", text).partition("?")[0]
         raise ValueError(f"has the malformed URL {quoted(shown)}; write {form}")
     # People paste file names into URLs as they are, so encode only what is not yet encoded.
-    path = _STRAY_PERCENT.sub("%25", match["path"])
+    path = re.sub(_STRAY_PERCENT, "%25", match["path"])
     safe = "/%&=:@+,;!$'()*" + ("?" if scheme in WEB_SCHEMES else "")
     target = quote(os.fsencode(path), safe)
     port = int(match["port"] or DEFAULT_PORTS.get(scheme, 0))

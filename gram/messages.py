@@ -1,8 +1,7 @@
 """The fields of GRAM's messages. Stock Globus's fields keep their order; extensions come last."""
 
 import re
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from gram.contacts import JobContact
 from gram.envelope import COMMAND, Fields, Unquoted, number
@@ -59,8 +58,7 @@ def refusal(code: int, fields: Fields) -> GramError:
     return kind(code, _plain_text(fields, EXPLANATION), offset)
 
 
-@dataclass(frozen=True)
-class JobRequest:
+class JobRequest(NamedTuple):
     """A request for a new job. For a repeated `submission_id`, gramway returns the earlier job."""
 
     rsl: str
@@ -90,8 +88,7 @@ class JobRequest:
         return cls(str(fields["rsl"]), callback, mask, submission_id or None)
 
 
-@dataclass(frozen=True)
-class Acceptance:
+class Acceptance(NamedTuple):
     """The gatekeeper's reply when it accepts a job request."""
 
     contact: JobContact
@@ -137,8 +134,7 @@ def versions(version: str) -> Fields:
     return {**_VERSION, "status": 0, "version": version, "toolkit-version": f"gramway {version}"}
 
 
-@dataclass(frozen=True)
-class OutputRequest:
+class OutputRequest(NamedTuple):
     """A request for a stream that the site keeps, from `offset` or for its last `lines`.
 
     After the site's reply, the output follows as tokens. The last token is empty.
@@ -162,8 +158,7 @@ class OutputRequest:
         return cls(str(fields["stream"]), start.get("offset", 0), start.get("lines"), follow)
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(NamedTuple):
     """The status of a job, as its owner sees it.
 
     `reason` says why the job failed or what it waits for. A DONE job has a reason only if its
@@ -179,7 +174,7 @@ class Status:
     detail: FailedTransfer | None = None
     stream_sizes: tuple[int, int] | None = None  # of stdout and stderr, after the job has ended
     scheduler_id: str | None = None
-    usage: Usage = Usage()  # noqa: RUF009 - it is immutable
+    usage: Usage = Usage()
 
     @property
     def has_run(self) -> bool:

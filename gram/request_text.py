@@ -4,8 +4,8 @@ import re
 
 from gram.errors import Code, GramError
 from rsl import parser
-from rsl.errors import RslError
-from rsl.parser import MAX_DEPTH, MAX_LENGTH
+from rsl.errors import MAX_LENGTH, RslError
+from rsl.parser import MAX_DEPTH
 from rsl.tree import Request
 
 

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from adapters.commands import Command, Reply
     from adapters.errors import Refused, Unavailable
     from gass.storage import Entry, Storage
-    from gram.arrays import TaskCounts, TaskState, TaskStatus
     from gram.errors import GramError as Error
     from gram.locations import Url
     from gram.moved import Moved
     from gram.queues import Queue
+    from gram.tasks import TaskCounts, TaskState, TaskStatus
     from gram.usage import Usage
     from gramway import peers, rsl
     from gramway._coallocation import Coallocation, Subjob, coallocate
@@ -69,7 +69,7 @@ _MODULES = {
     **dict.fromkeys(["Site", "as_finished", "batch_script", "connect", "local"], "gramway._site"),
     **dict.fromkeys(["Entry", "Storage"], "gass.storage"),
     **dict.fromkeys(["Coallocation", "Subjob", "coallocate"], "gramway._coallocation"),
-    **dict.fromkeys(["TaskCounts", "TaskState", "TaskStatus"], "gram.arrays"),
+    **dict.fromkeys(["TaskCounts", "TaskState", "TaskStatus"], "gram.tasks"),
     "Executor": "gramway._functions.executor",
     "Moved": "gram.moved",
     "Url": "gram.locations",

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from clients import settings
 from clients.broker.placement import with_places
@@ -64,7 +64,7 @@ def coallocate(
 
     def plan_for(contact: ServiceContact, request: Boolean, _label: str) -> JobPlan:
         snapshot = inputs.get(request) or snapshots.take(sources_of(request))
-        return replace(options.plan_for(contact, request), inputs=snapshot)
+        return options.plan_for(contact, request)._replace(inputs=snapshot)
 
     shared = SharedState(user, multi.timing, plan_for, default_site, stays=True)
     return Coallocation(Coallocator(shared, multi))

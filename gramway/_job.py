@@ -14,19 +14,19 @@ from clients.jobs import transfers
 from clients.jobs.https_job import HttpsJob, results_in, status_in
 from clients.jobs.requests import STREAMS, for_rerun
 from clients.jobs.storage_token import read_storage_token
-from clients.jobs.tasks import counts_in, request_to_repeat, tasks_of
+from clients.jobs.tasks import request_to_repeat, tasks_of
 from clients.results import pending
 from clients.results.fetch import FetchOptions, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
 from clients.transport.retry import is_temporary
 from gass.relay import format_urls
-from gram.arrays import TaskCounts, TaskState, TaskStatus
 from gram.attempts import Attempt, attempts_in
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest
 from gram.moved import Moved
 from gram.states import Signal, hold_named
+from gram.tasks import TaskCounts, TaskState, TaskStatus, counts_in
 from gram.usage import Usage
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gsi.channel import TlsChannel
 from gsi.credential import Credential
@@ -19,8 +19,7 @@ from gsi.trust import TrustFolder
 MAX_CONNECTIONS = 256
 
 
-@dataclass(frozen=True)
-class Endpoint:
+class Endpoint(NamedTuple):
     """The address and ports to listen on, and the host name by which others connect."""
 
     host: str

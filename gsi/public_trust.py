@@ -4,8 +4,8 @@ Such a CA proves only the name of a host. It never gives a user's identity.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.x509.oid import ExtendedKeyUsageOID
@@ -18,8 +18,7 @@ from gsi.trust import NO_TRUSTED_ISSUER, Peer, TrustFolder, load_certificate
 from gsi.trust_files import MALFORMED
 
 
-@dataclass(frozen=True)
-class HostTrust:
+class HostTrust(NamedTuple):
     """The grid's CAs, and after them the system's. The caller must check the host's name."""
 
     folder: TrustFolder

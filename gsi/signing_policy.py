@@ -3,23 +3,19 @@
 import fnmatch
 import re
 import shlex
-from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from gsi.names import Fields, fields
 
 
-@dataclass
 class _Grant:
-    ca: Fields
-    may_sign: bool = False
-    subjects: list[bytes] = field(default_factory=list)
-    banned: list[bytes] = field(default_factory=list)
+    def __init__(self, ca: Fields) -> None:
+        self.ca, self.may_sign = ca, False
+        self.subjects, self.banned = list[bytes](), list[bytes]()
 
 
-@dataclass(frozen=True)
-class SigningPolicy:
-    _grants: list[_Grant]
+class SigningPolicy(NamedTuple):
+    grants: list[_Grant]
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -51,7 +47,7 @@ class SigningPolicy:
             and grant.may_sign
             and any(fnmatch.fnmatchcase(name, pattern) for pattern in grant.subjects)
             and not any(fnmatch.fnmatchcase(name, pattern) for pattern in grant.banned)
-            for grant in self._grants
+            for grant in self.grants
         )
 
 

@@ -8,7 +8,6 @@ CRL check either stops at the proxy or requires a CRL from every CA.
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import pairwise
@@ -58,8 +57,7 @@ _BAD_SIGNATURE, _NOT_YET_VALID, _EXPIRED = 7, 9, 10
 NO_TRUSTED_ISSUER = (2, 18, 19, 20, 21)
 
 
-@dataclass(frozen=True)
-class Peer:
+class Peer(NamedTuple):
     """A verified peer: its identity, and its chain without the root."""
 
     chain: Chain

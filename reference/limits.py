@@ -13,10 +13,10 @@ _SIZES = {
         "{gram.file_attributes.MAX_DESTINATIONS}"
     ),
     "Files and folders in the folders of one staging attribute": (
-        "{gass.storage.MAX_FILES}, {gass.storage.MAX_DEPTH} deep"
+        "{gass.storage.MAX_FILES}, {gass.files.MAX_DEPTH} deep"
     ),
     "Result files and folders of one job": (
-        "{gass.storage.MAX_FILES}, {gass.storage.MAX_DEPTH} deep"
+        "{gass.storage.MAX_FILES}, {gass.files.MAX_DEPTH} deep"
     ),
     "Inputs that the library or a workflow copies at submission": (
         "{gass.snapshots.MAX_FILE_BYTES:B} a file, and {gass.snapshots.MAX_BYTES:B} in all. Others "
@@ -99,8 +99,9 @@ _SIZES = {
         "{clients.condor.dag.scripts.MAX_PARALLEL} PRE scripts at once, and as many POST scripts"
     ),
     "A batch script": (
-        "{clients.batch_scripts.reader.MAX_SCRIPT_BYTES:B}, with {gram.batch_script.MAX_OPTIONS} "
-        "options that have no attribute"
+        "{clients.batch_scripts.reader.MAX_SCRIPT_BYTES:B}, with "
+        "{clients.batch_scripts.reader.MAX_DIRECTIVE_BYTES:B} of directives and "
+        "{gram.batch_script.MAX_OPTIONS} options that have no attribute"
     ),
     "Patterns in `stage_in_exclude`": "{gram.description.MAX_EXCLUSIONS}",
     "A user's `settings.toml`": "{clients.settings.MAX_BYTES:B}",

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Iterable
 
+MAX_LENGTH = 1 << 20  # of a request
+
 _LONGEST_QUOTATION = 200
 
 # `str.isprintable` also rejects no-break spaces, joiners, and emoji that are newer than Python.

@@ -4,11 +4,10 @@ import copy
 from functools import cache
 from typing import Any, NoReturn, cast
 
-from rsl.errors import RslError, quoted, too_long_message
+from rsl.errors import MAX_LENGTH, RslError, quoted, too_long_message
 from rsl.lexer import TOKENS, Token, Tokens, rule
 from rsl.tree import Boolean, Concatenation, Literal, Relation, Request, Sequence, Variable
 
-MAX_LENGTH = 1 << 20
 MAX_DEPTH = 100
 
 # The message for an unexpected ")", by the kind of the token before it.

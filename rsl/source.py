@@ -1,18 +1,15 @@
 """The text of a user's file with the file's name, for messages that point to a line."""
 
 import sys
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from common.text import NotText, decode
-from rsl.errors import RslError
-from rsl.parser import MAX_LENGTH
+from rsl.errors import MAX_LENGTH, RslError
 
 _MAX_BYTES = 4 * MAX_LENGTH  # UTF-8 needs at most four bytes for a character.
 
 
-@dataclass(frozen=True)
-class SourceText:
+class SourceText(NamedTuple):
     name: str
     text: str
     first_line: int = 1  # It is higher if the text is only a part of the file.
@@ -42,5 +39,6 @@ class SourceText:
         """Return the message with `file:line:column: ` before it."""
         if offset is None:
             return f"{self.name}: {message}"
-        lines = self.text[:offset].split("\n")
-        return f"{self.name}:{self.first_line + len(lines) - 1}:{len(lines[-1]) + 1}: {message}"
+        before = self.text[:offset]
+        line, column = self.first_line + before.count("\n"), len(before) - before.rfind("\n")
+        return f"{self.name}:{line}:{column}: {message}"

@@ -14,13 +14,17 @@ from dataclasses import dataclass, field
 _CANONICAL = str.maketrans(string.ascii_uppercase, string.ascii_lowercase, "_")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
 class SyntaxNode:
+    """The base of all nodes."""
+
     offset: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
 class Literal(SyntaxNode):
+    """A text, without its quotes."""
+
     text: str
 
 
@@ -34,11 +38,15 @@ class Variable(SyntaxNode):
 
 @dataclass(frozen=True, slots=True)
 class Concatenation(SyntaxNode):
+    """Texts that are joined into one: `a#$(B)`."""
+
     parts: tuple[Literal | Variable, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Sequence(SyntaxNode):
+    """Values in parentheses: `(a b)`."""
+
     values: tuple[Value, ...]
 
 

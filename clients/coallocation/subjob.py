@@ -139,7 +139,7 @@ class SubjobDriver:
         shared = self._shared
         plan = shared.plan_for(contact, alternative.request, self.terms.label)
         adapt = partial(as_subjob, self.terms, shared.timing.lease_seconds)
-        with Submission(shared.user, replace(plan, cancel_on=(), adapt=adapt)) as submission:
+        with Submission(shared.user, plan._replace(cancel_on=(), adapt=adapt)) as submission:
             try:
                 if submission.submit(commits=False) is None:  # A dry run has passed.
                     self._update(SubjobPhase.DONE, has_ended=True)

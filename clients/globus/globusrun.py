@@ -2,14 +2,14 @@
 
 import signal
 from argparse import Namespace
-from dataclasses import replace
 
 from clients.broker.placement import places_for
-from clients.globus.reporting import as_exit_status, print_status, run_job, submission_failed
+from clients.globus.reporting import print_status, run_job, submission_failed
 from clients.jobs.file_grants import FileAccess
 from clients.jobs.https_job import open_job
 from clients.jobs.submission import RunOptions, Until
 from clients.terminal.command import GlobusFlagParser, UsageError, print_error
+from clients.terminal.exit_status import as_exit_status
 from clients.transport import gram_client
 from clients.transport.https_client import check_access
 from clients.transport.index import contact_named, has_index
@@ -149,7 +149,7 @@ def _submit(args: Namespace) -> int:
             from clients.globus.multi import run_multi
 
             site = None if args.resource is None else _site(args)
-            return run_multi(User.from_environment(), request, replace(options, site=site), source)
+            return run_multi(User.from_environment(), request, options._replace(site=site), source)
         if args.resource is None:
             args.resource = contact_in(source.text) or None
         site = None if args.resource is None and has_index() else _site(args)
@@ -158,7 +158,7 @@ def _submit(args: Namespace) -> int:
     except GramError as error:
         return submission_failed(error, source)
     # As in stock globusrun, a single job's request is sent with no streams added.
-    plans = [replace(options.plan_for(site, job), request=job, until=until) for site, job in places]
+    plans = [options.plan_for(site, job)._replace(request=job, until=until) for site, job in places]
     return run_job(user, plans, source, quiet=args.quiet or shows_output)
 
 

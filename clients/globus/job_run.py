@@ -1,7 +1,5 @@
 """globus-job-run and globus-job-submit: run a job that flags describe, in place of RSL."""
 
-from dataclasses import replace
-
 from clients.globus.job_line import OPTIONS_HELP, JobLine
 from clients.globus.reporting import run_job
 from clients.jobs import requests
@@ -55,7 +53,7 @@ def _main(arguments: list[str], purpose: str, *, is_batch: bool) -> int:
         return 0
     options = RunOptions(is_batch=is_batch, labels_output="-prefix" in line.modes)
     if line.modes & {"-dryrun", "-verify"}:
-        if status := _run(line, request, replace(options, dry_run=True)):
+        if status := _run(line, request, options._replace(dry_run=True)):
             return status
         print_error("Dryrun successful")
     return 0 if "-dryrun" in line.modes else _run(line, request, options)

@@ -3,15 +3,14 @@
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from clients.broker.placement import with_places
 from clients.coallocation.coallocator import Coallocator
 from clients.coallocation.subjob import OUTPUT_UNREAD, SharedState, SubjobDriver, SubjobPhase
-from clients.globus.reporting import as_exit_status
 from clients.jobs.submission import RunOptions, catching_signals
 from clients.terminal.command import print_error, program
+from clients.terminal.exit_status import as_exit_status
 from clients.transport.user import User
 from duroc.barrier import SubjobFailure
 from duroc.request import split
@@ -31,7 +30,7 @@ def coallocate(
     multi = split(request)
     if not options.site:
         multi = with_places(user, multi, print_error if options.explains else None)
-    options = replace(options, dry_run=options.dry_run or multi.whole.flag("dry_run"))
+    options = options._replace(dry_run=options.dry_run or multi.whole.flag("dry_run"))
     shared = SharedState(
         user, multi.timing, options.plan_for, options.site, stays=not options.is_batch
     )

@@ -7,6 +7,7 @@ from clients.broker.placement import submitted
 from clients.jobs.https_job import open_job
 from clients.jobs.submission import JobPlan, Until
 from clients.terminal.command import print_error
+from clients.terminal.exit_status import as_exit_status, exit_status
 from clients.transport.user import User
 from gram.contacts import JobContact
 from gram.errors import GramError, meaning
@@ -59,16 +60,6 @@ def submission_failed(error: GramError, source: SourceText) -> int:
 def _failed(what: str, code: int, reason: object) -> int:
     print_error(f"{what} failed because {reason} (error code {code})")
     return as_exit_status(code)
-
-
-def as_exit_status(code: int) -> int:
-    return code if 0 < code < 256 else 1
-
-
-def exit_status(status: Status) -> int:
-    if status.state is State.FAILED:
-        return as_exit_status(status.failure_code)
-    return status.exit_code or 0
 
 
 def print_status(user: User, contact: str) -> int:

@@ -24,10 +24,10 @@ from common.text import read_text
 from gass.access import Protection, StorageAccess
 from gass.batch import Batch
 from gass.copier import Copier, Transfer
+from gass.errors import TransferError
 from gass.retry_policy import RetryPolicy
 from gass.rules import StagingRules
 from gass.schemes.local import STDIN, STDOUT
-from gass.storage import TransferError
 from gass.storage_pool import StoragePool
 from gram.checksums import DIGITS
 from gram.errors import Code, GramError

@@ -6,11 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from clients.jobs.private_keys import holds_key, keys_in
 from gass.console import Console
@@ -230,8 +229,7 @@ def is_url_for_the_job(request: Request) -> bool:
     return any(attribute not in for_transfers for attribute, _, _ in _mentions(request))
 
 
-@dataclass(frozen=True)
-class _LocalFile:
+class _LocalFile(NamedTuple):
     """A file or folder on this machine that a request names."""
 
     attribute: str

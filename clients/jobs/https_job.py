@@ -5,10 +5,9 @@ import secrets
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from clients.jobs.gram_job import GramJob, gatekeeper_of
 from clients.jobs.handle import JobHandle, Update, Wake
@@ -334,8 +333,7 @@ def over_https(job: JobHandle) -> HttpsJob | None:
     return https_job
 
 
-@dataclass(frozen=True, kw_only=True)
-class KeptResults:
+class KeptResults(NamedTuple):
     """What a job's status says of its results."""
 
     waiting: tuple[str, ...] = ()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gass.storage import MAX_DEPTH
+from gass.files import MAX_DEPTH
 from gram.locations import is_excluded, matches
 
 _READ_BYTES = 64 << 10
@@ -14,12 +14,12 @@ _READ_BYTES = 64 << 10
 # A header that is followed by the key itself, maybe inside a quoted string. Source code that
 # handles keys has the header alone.
 _BETWEEN_LINES = rb"(?:[\s\"',+]|\\[rn])*+"
-_KEY = re.compile(
+_KEY = (  # These are compiled at their first use, since many jobs are sent no folder.
     rb"PRIVATE KEY(?: BLOCK)?-----%s(?:[A-Za-z-]+: [^\r\n\\]*+%s)*+[A-Za-z0-9+/]{40}"
     % (_BETWEEN_LINES, _BETWEEN_LINES)
 )
-_ONLY_A_TOKEN = re.compile(rb"\s*eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+\s*")
-_SAVED_LOGIN = re.compile(rb'"access_token": "eyJ[^"]+", "refresh_token"')
+_ONLY_A_TOKEN = rb"\s*eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+\s*"
+_SAVED_LOGIN = rb'"access_token": "eyJ[^"]+", "refresh_token"'
 
 
 def holds_key(path: Path) -> bool:
@@ -28,9 +28,8 @@ def holds_key(path: Path) -> bool:
     if os.path.isfile(path):
         with suppress(OSError), path.open("rb") as file:
             data = file.read(_READ_BYTES)
-            return bool(
-                _KEY.search(data) or _ONLY_A_TOKEN.fullmatch(data) or _SAVED_LOGIN.search(data)
-            )
+            has_secret = re.search(_KEY, data) or re.search(_SAVED_LOGIN, data)
+            return bool(has_secret or re.fullmatch(_ONLY_A_TOKEN, data))
     return False
 
 

@@ -33,7 +33,7 @@ from rsl.tree import (
 STREAMS = ("stdout", "stderr")
 CACHE_TAG = "anExtraTag"  # the tag that stock globus-job-get-output looks for
 
-_PREDEFINED = re.compile(rf"\$\(({'|'.join([*placeholder_variables(), GASS_URL, SCRATCH])})\)")
+_PREDEFINED = rf"\$\(({'|'.join([*placeholder_variables(), GASS_URL, SCRATCH])})\)"
 
 
 def as_one_job(request: Request) -> Boolean:
@@ -103,7 +103,7 @@ def path_under(name: str, path: str) -> Concatenation:
 
 def with_predefined_names(text: str) -> Text:
     """Convert a command-line argument to RSL. Only predefined names such as `$(HOME)` expand."""
-    pieces = enumerate(_PREDEFINED.split(text))
+    pieces = enumerate(re.split(_PREDEFINED, text) if "$(" in text else [text])
     parts = [variable(piece) if n % 2 else Literal(piece) for n, piece in pieces if piece]
     return Concatenation(tuple(parts)) if len(parts) > 1 else parts[0] if parts else Literal("")
 

@@ -7,10 +7,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from clients.jobs import handover, requests
 from clients.jobs.defaults import for_stock_site
@@ -57,8 +56,7 @@ class Until(enum.Enum):
     ENDED = enum.auto()
 
 
-@dataclass(frozen=True, kw_only=True)
-class JobPlan:
+class JobPlan(NamedTuple):
     """A request, its site, and what the command does for the job."""
 
     contact: ServiceContact
@@ -76,8 +74,7 @@ class JobPlan:
     adapt: Callable[[Boolean, bool], Boolean] = lambda request, _: request
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class RunOptions(NamedTuple):
     """The options with which a command runs a request, whichever site each job goes to."""
 
     site: ServiceContact | None = None  # the site for subjobs that name none

@@ -1,28 +1,18 @@
 """Functions that list the tasks of an array, and make the request that runs some of them again."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Iterator
 
-from clients.jobs import requests
-from clients.jobs.file_grants import array_in, named_files
+from clients.jobs.file_grants import array_in
 from clients.jobs.https_job import HttpsJob
-from clients.jobs.storage_token import token_files
-from gram.arrays import TaskCounts, TaskState, TaskStatus
-from gram.attributes import plain_texts
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.states import State
-from rsl.tree import Boolean, Relation, Request, assignment
+from gram.tasks import TaskState, TaskStatus, counts_in
+from rsl.tree import Boolean, Relation, assignment
 
 NOT_DONE = (TaskState.FAILED, TaskState.NEVER_STARTED)
 
 _PAGE_TASKS = 1000
-
-
-def counts_in(fields: Json) -> TaskCounts | None:
-    """Return the counts in the status of an array, or None for any other job."""
-    return TaskCounts.from_json(fields["tasks"]) if fields.get("tasks") else None
 
 
 def task_in(fields: Json) -> TaskStatus:
@@ -81,11 +71,3 @@ def _with_tasks(request: Boolean, indices: str) -> Boolean:
         op for op in request.operands if not (isinstance(op, Relation) and op.name == "array")
     )
     return Boolean("&", (*others, assignment("array", text)))
-
-
-def digest_of_files(request: Request) -> str:
-    """Return a digest of what a request does with local files, to compare it with another's."""
-    files = {(file.attribute, str(file.path), file.source) for file in named_files(request)}
-    files |= {("storagetoken", str(path), "") for path in token_files(request)}
-    excluded = plain_texts(requests.values_of(request, "stageinexclude"))
-    return hashlib.sha256(json.dumps([sorted(files), excluded]).encode()).hexdigest()

@@ -15,10 +15,10 @@ from clients.results.plan import OutputPlan
 from clients.results.user_log import log_end
 from clients.results.writer import FetchJournal, ResultWriter
 from clients.transport.retry import is_temporary, with_retries
-from gram.arrays import TaskStatus
 from gram.attempts import attempts_in, output_that_counts
 from gram.errors import Code, GramError
 from gram.moved import Moved
+from gram.tasks import TaskStatus
 from rsl.errors import printable, quoted
 
 _MAX_NAMED = 5

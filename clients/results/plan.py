@@ -1,5 +1,7 @@
 """The output plan: which results are fetched, and to where. The site cannot choose the paths."""
 
+import hashlib
+import json
 import os
 import time
 from dataclasses import dataclass, field, replace
@@ -8,9 +10,9 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from clients.jobs.defaults import is_fresh
-from clients.jobs.file_grants import array_in
+from clients.jobs.file_grants import array_in, named_files
 from clients.jobs.requests import has, is_array, script_outputs, values_of
-from clients.jobs.tasks import digest_of_files
+from clients.jobs.storage_token import token_files
 from gram.arrays import fill, has_placeholder
 from gram.attributes import plain_texts
 from gram.contacts import JobContact
@@ -66,18 +68,18 @@ class OutputPlan:
             return self
         needs_lines = any(map(has_placeholder, self.names or ()))
         lines = list(array.lines) if needs_lines else []
-        return replace(self, lines=lines, sent_files=digest_of_files(request))
+        return replace(self, lines=lines, sent_files=_digest_of_files(request))
 
     def for_rerun(self, job: JobContact, request: Request) -> Self:
         """Return the plan for a job's rerun. Its paths stay, since the site returned `request`."""
         submitted_at = time.time() if self.submitted_at else 0
-        sent_files = digest_of_files(request) if is_array(request) else ""
+        sent_files = _digest_of_files(request) if is_array(request) else ""
         first_job = self.first_job or str(job.job_id)
         return replace(self, submitted_at=submitted_at, sent_files=sent_files, first_job=first_job)
 
     def has_sent_files(self, request: Request) -> bool:
         """True if a request that the site has returned names just the files that were sent."""
-        return self.sent_files == digest_of_files(request)
+        return self.sent_files == _digest_of_files(request)
 
     def input_of(self, index: int) -> str:
         return self.lines[index] if index in range(len(self.lines)) else str(index)
@@ -164,3 +166,11 @@ class OutputPlan:
 
 def _means_contents(name: str) -> bool:
     return PurePosixPath(name).name in ("", "..") or name.rstrip("/") == "~"
+
+
+def _digest_of_files(request: Request) -> str:
+    """Return a digest of what a request does with local files, to compare it with another's."""
+    files = {(file.attribute, str(file.path), file.source) for file in named_files(request)}
+    files |= {("storagetoken", str(path), "") for path in token_files(request)}
+    excluded = plain_texts(values_of(request, "stageinexclude"))
+    return hashlib.sha256(json.dumps([sorted(files), excluded]).encode()).hexdigest()

@@ -13,8 +13,9 @@ from clients.results.job_fetch import FetchOutcome, JobFetcher
 from clients.results.task_places import TaskPlaces
 from clients.results.user_log import log_task_end
 from clients.transport.retry import with_retries
-from gram.arrays import Indices, TaskState, TaskStatus, fill
+from gram.arrays import Indices, fill
 from gram.errors import Code, GramError
+from gram.tasks import TaskState, TaskStatus
 
 
 @dataclass

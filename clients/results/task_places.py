@@ -10,10 +10,11 @@ from pathlib import Path, PurePosixPath
 from clients.results import pending
 from clients.results.plan import OutputPlan
 from clients.results.writer import FetchJournal, open_journal
-from gram.arrays import TaskStatus, fill, has_placeholder, task_folder
+from gram.arrays import fill, has_placeholder, task_folder
 from gram.contacts import JobContact
 from gram.file_attributes import is_safe_path
 from gram.locations import is_pattern, matches
+from gram.tasks import TaskStatus
 
 _SAMPLED_FOLDERS = 8
 

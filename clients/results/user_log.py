@@ -5,11 +5,10 @@ import time
 from datetime import datetime
 
 from clients.jobs.https_job import HttpsJob, status_in
-from clients.jobs.tasks import counts_in
 from clients.results.plan import OutputPlan
-from gram.arrays import TaskState, TaskStatus
 from gram.messages import Status
 from gram.states import State
+from gram.tasks import TaskState, TaskStatus, counts_in
 from rsl.errors import printable
 
 

@@ -5,9 +5,8 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple, Self
 
 from clients.lines import lines_of
 from gram.contacts import HOST, ServiceContact, host_and_port, is_ssh
@@ -30,8 +29,7 @@ _STALL_SECONDS = 10
 _CACHE_SECONDS = 60
 
 
-@dataclass(frozen=True)
-class IndexEntry:
+class IndexEntry(NamedTuple):
     """A site's name and contact."""
 
     name: str
@@ -72,7 +70,7 @@ def entry_named(text: str) -> IndexEntry:
     match = re.fullmatch(rf"({_NAME})(/[^:]*)?", text.strip(), re.ASCII)
     entry = current_index().get(match[1].lower()) if match else None
     if not entry:
-        return replace(IndexEntry.of(ServiceContact.parse(text)), names_service=_has_service(text))
+        return IndexEntry.of(ServiceContact.parse(text))._replace(names_service=_has_service(text))
     if not _has_service(text):
         return entry
     return IndexEntry(entry.name, entry.contact.with_service(ServiceContact.parse(text).service))
@@ -97,7 +95,7 @@ def read_index(source: SourceText) -> dict[str, IndexEntry]:
         except GramError as error:
             raise line.error(str(error), code) from None
         host = contact.host if is_ssh(contact.host) else contact.host.lower()
-        contact = replace(contact, host=host, service=contact.service.lower())
+        contact = contact._replace(host=host, service=contact.service.lower())
         entries[name] = IndexEntry(name, contact, _has_service(match[2]))
     if not entries:
         raise GramError(code, f"{source.name} lists no site; add a line with a name and a contact")
@@ -106,7 +104,8 @@ def read_index(source: SourceText) -> dict[str, IndexEntry]:
 
 def _has_service(contact: str) -> bool:
     """True if a contact names a service. An SSH site's default service counts as named."""
-    return is_ssh(contact) or bool(re.match(rf"(?i)\s*(?:https://)?+{HOST}(?::\d*)?/\w", contact))
+    pattern = rf"(?i)\s*(?:https://)?+{HOST}(?::\d*)?/\w"
+    return is_ssh(contact) or ("/" in contact and bool(re.match(pattern, contact)))
 
 
 @lru_cache(maxsize=1)

@@ -12,10 +12,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from gass import storage
+from gass.errors import CannotResume, TransferError, as_connection_errors
 from gass.http import ByteStream, PlainStream, whole_number
 from gass.schemes.ftp_listing import mlst_fields, read_long_line, read_mlst_line, read_time
 from gass.schemes.ftp_replies import describe_reply, is_forbidden, lookup_error, reply_error
-from gass.storage import CannotResume, FileStat, FileSystem, TransferError
+from gass.storage import FileStat, FileSystem
 from gram.locations import Url, child_of
 from rsl.errors import quoted
 
@@ -313,7 +314,7 @@ class _DataConnectionError(ConnectionError):
 @contextmanager
 def _on_data_connection() -> Iterator[None]:
     try:
-        with storage.as_connection_errors():
+        with as_connection_errors():
             yield
     except ConnectionError as error:
         raise _DataConnectionError(error.strerror or str(error)) from None

@@ -4,7 +4,7 @@ import errno
 import ftplib
 import re
 
-from gass.storage import TransferError
+from gass.errors import TransferError
 from rsl.errors import printable
 
 _PERMANENT = re.compile(

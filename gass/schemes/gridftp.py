@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from gass.access import PROXY_EXPIRED, Protection, trust_error
+from gass.errors import TransferError
 from gass.http import ByteStream, PlainStream
 from gass.rules import own_host_error
 from gass.schemes.ftp import FtpControl, FtpStorage, as_latin1
-from gass.storage import TransferError
 from gram.locations import Url
 from gsi.channel import TlsChannel
 from gsi.credential import Credential

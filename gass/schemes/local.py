@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import cast
 
 from gass import storage
+from gass.errors import TransferError
 from gass.files import remove_cache_link, try_chmod
 from gass.http import CHUNK_BYTES
-from gass.storage import Entry, FileStat, FileSystem, TransferError
+from gass.storage import Entry, FileStat, FileSystem
 from gram.locations import Url, parent_of
 
 STDIN, STDOUT = "/dev/stdin", "/dev/stdout"

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 
-from gass.storage import Entry, Storage, TransferError
+from gass.errors import TransferError
+from gass.storage import Entry, Storage
 from gram.locations import Url
 from gram.site_code import load_class
 

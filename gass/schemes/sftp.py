@@ -12,10 +12,11 @@ from typing import Any
 import paramiko
 
 from gass import storage
+from gass.errors import TEMPORARY_ERRORS, TransferError
 from gass.schemes import sftp_requests
 from gass.schemes.local import check_link
 from gass.schemes.sftp_pipe import SftpPipe
-from gass.storage import FileStat, FileSystem, TransferError
+from gass.storage import FileStat, FileSystem
 from gram.locations import Url, child_of
 from rsl.errors import printable
 
@@ -45,7 +46,7 @@ class SftpStorage(FileSystem):
             ) from None
         except paramiko.SFTPError:
             raise TransferError("the server sent an invalid SFTP reply") from None
-        except (*storage.TEMPORARY_ERRORS, TransferError):
+        except (*TEMPORARY_ERRORS, TransferError):
             raise
         except OSError as error:
             if error.errno:

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from gass.storage import TransferError
+from gass.errors import TransferError
 from gram.locations import Url
 from gsi.channel import CONNECT_SECONDS
 from gsi.framing import token

@@ -9,10 +9,11 @@ from urllib.parse import urljoin
 import h11
 
 from gass import dav, storage
+from gass.errors import TransferError
 from gass.http import EXECUTABLE_HEADER, PIPE_HEADER, TICK_HEADER, header, read_date, whole_number
 from gass.relay import is_relayed
 from gass.schemes.web_connection import REDIRECTS, HttpError, NoResponse, WebConnection
-from gass.storage import Entry, FileStat, OpenDownload, Storage, TransferError
+from gass.storage import Entry, FileStat, OpenDownload, Storage
 from gram.locations import WEB_SCHEMES, Url, as_folder, parse_url, unmasked_text
 from rsl.errors import quoted
 

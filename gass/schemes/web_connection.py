@@ -10,11 +10,12 @@ from functools import partial
 import h11
 
 from gass.access import PROXY_EXPIRED, StorageAccess, trust_error
+from gass.errors import TransferError, TryLater
 from gass.http import FOLDER_HEADER, ByteStream, HttpChannel, PlainStream, header, retry_after
 from gass.relay import connect_relay, is_relayed
 from gass.rules import own_host_error
 from gass.schemes import web_proxy
-from gass.storage import TransferError, TryLater, folder_error
+from gass.storage import folder_error
 from gram import VERSION
 from gram.contacts import host_and_port
 from gram.locations import DEFAULT_PORTS, Url

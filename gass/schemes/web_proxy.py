@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 import h11
 
 from gass.access import StorageAccess, addresses_of
+from gass.errors import TransferError
 from gass.http import HttpChannel, PlainStream
 from gass.rules import is_own
-from gass.storage import TransferError
 from gram.contacts import host_and_port
 from gram.locations import DEFAULT_PORTS, Url, decode_path
 from rsl.errors import printable

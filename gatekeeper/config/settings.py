@@ -20,9 +20,9 @@ from gsi.names import Fields
 from gsi.names import fields as name_fields
 from gsi.trust import MAX_CHAIN_LENGTH
 from jobmanager.model.job import Job
-from rsl.errors import quoted
+from rsl.errors import MAX_LENGTH, quoted
 from rsl.evaluate import MAX_EXPANSION
-from rsl.parser import MAX_DEPTH, MAX_LENGTH
+from rsl.parser import MAX_DEPTH
 
 FILE_NAME = "gramway.toml"
 FORMAT = 1

@@ -16,7 +16,6 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.jobs.staging_rules import check_storage_token, check_urls
 from gatekeeper.jobs.stock_helpers import helper_request
 from gatekeeper.launcher.accounts import Account
-from gram.arrays import TaskCounts
 from gram.attributes import Attributes
 from gram.contacts import SSH_SITE_PORT, JobContact
 from gram.description import JobDescription, describe
@@ -25,6 +24,7 @@ from gram.locations import CacheUrl
 from gram.request_text import parse_request
 from gram.substitutions import predefined, substitute
 from gram.task_description import check_array
+from gram.tasks import TaskCounts
 from gsi.masking import without_url_secrets
 from jobmanager.model.job import ID_DIGITS, NEVER, Job
 from jobmanager.model.record import JobControl, JobSpec, JobStatus

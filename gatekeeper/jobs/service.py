@@ -324,7 +324,7 @@ class JobService:
         self, job: Job, request: OutputRequest, send: Transfer, *, is_peek: bool = False
     ) -> None:
         """Send a kept stream, and note that the owner has collected it if they have read it all."""
-        async with self.managers.action(Action.OUTPUT, job, **vars(request)) as manager:
+        async with self.managers.action(Action.OUTPUT, job, **request._asdict()) as manager:
             start, count = manager.offset, await send(manager)
         with suppress(NoSuchJob, GramError, sqlite3.Error):  # The stream then counts as unread.
             status = self.store.job(job.id).status

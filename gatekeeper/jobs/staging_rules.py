@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gass.errors import TransferError
 from gass.relay import is_relayed
-from gass.storage import TransferError
 from gass.storage_token import StorageToken
 from gatekeeper.auth.rights import rights_of_token
 from gatekeeper.auth.token_check import InvalidToken, UnverifiedToken

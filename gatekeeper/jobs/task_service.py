@@ -13,9 +13,9 @@ from gatekeeper.auth.principal import Principal
 from gatekeeper.auth.rights import Right
 from gatekeeper.jobs.service import JobService, Transfer
 from gatekeeper.net.connection import Connection
-from gram.arrays import TaskStatus
 from gram.errors import Code, GramError
 from gram.results import Results
+from gram.tasks import TaskStatus
 from jobmanager.model import controls
 from jobmanager.model.job import Job
 from jobmanager.model.protocol import Action, Outcome

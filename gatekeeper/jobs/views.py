@@ -12,13 +12,14 @@ from gatekeeper.scheduling.withheld_jobs import WithheldJobs
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.status import json_of, status_of
 from gatekeeper.store.store import Store
-from gram.arrays import TASK_CANCELLED, TaskState, TaskStatus, task_folder
+from gram.arrays import task_folder
 from gram.contacts import JobContact
 from gram.errors import Code
 from gram.job_json import Json, format_iso_time
 from gram.locations import is_fresh_directory
 from gram.messages import MAX_HISTORY, Status
 from gram.states import State
+from gram.tasks import TASK_CANCELLED, TaskState, TaskStatus
 from jobmanager.model.job import Job
 
 _HAS_RUN = (TaskState.RUNNING, TaskState.DONE, TaskState.FAILED)

@@ -4,7 +4,6 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -136,7 +135,7 @@ def start_harness(
     text = "".join(f"{key} = {toml_value(value)}\n" for key, value in top_level.items())
     section = f"services.{toml_value(name)} = {toml_value(_section(settings, name))}\n"
     with private_site(text + section) as (user, contact, log), ExitStack() as stack:
-        harness = SiteHarness(user, replace(contact, service=name), log, more_rsl, patience)
+        harness = SiteHarness(user, contact._replace(service=name), log, more_rsl, patience)
         stack.callback(harness.clean, all_jobs=True)
         if service.signature != FORK:
             ssh, seconds = service.ssh, service.command_seconds

@@ -1,7 +1,6 @@
 """The meaning of `--after`, for jobs at the same site and at others."""
 
 from argparse import Namespace
-from dataclasses import replace
 from typing import NamedTuple
 
 from clients.jobs import requests
@@ -62,7 +61,7 @@ def find_parents(args: Namespace) -> Parents:
 def _site_of(job: JobHandle) -> ServiceContact:
     if not isinstance(job, HttpsJob):
         raise GramError(Code.BAD_SERVICE_CONTACT, "name a site with -r, or set GRAMWAY_SITE")
-    return replace(job.api.site, service=job.service)
+    return job.api.site._replace(service=job.service)
 
 
 def _is_at(job: JobHandle, site: ServiceContact) -> bool:

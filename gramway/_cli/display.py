@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from clients.jobs.https_job import results_in
-from clients.jobs.tasks import counts_in
 from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine, bar
 from gass.relay import format_urls
 from gram.attempts import Attempt, attempts_in
 from gram.job_json import Json
 from gram.moved import Moved, format_moved, staging_progress
+from gram.tasks import counts_in
 from rsl.errors import printable
 
 TABLE_ROWS = 50  # how many jobs a list shows without -n

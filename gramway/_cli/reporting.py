@@ -7,10 +7,10 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from clients.globus.reporting import as_exit_status, exit_status
 from clients.jobs.handle import JobHandle
 from clients.state import state_folder
 from clients.terminal.command import print_error
+from clients.terminal.exit_status import as_exit_status, exit_status
 from gass.relay import format_urls
 from gram.errors import GramError
 from gram.messages import Status

@@ -5,14 +5,14 @@ from contextlib import suppress
 from itertools import islice
 
 from clients.jobs.https_job import HttpsJob
-from clients.jobs.tasks import NOT_DONE, counts_in, indices_of, tasks_of
+from clients.jobs.tasks import NOT_DONE, indices_of, tasks_of
 from clients.results.fetch import EarlyFetcher
 from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine, bar
-from gram.arrays import TaskCounts, TaskState, TaskStatus
 from gram.errors import GramError
 from gram.job_json import Json
 from gram.states import State
+from gram.tasks import TaskCounts, TaskState, TaskStatus, counts_in
 from gramway._cli import display
 from gramway._cli.reporting import warn
 from rsl.errors import printable

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from adapters.units import batches
-from clients.jobs.tasks import counts_in
 from clients.results.fetch import FetchOptions, fetch_results
 from clients.results.plan import OutputPlan
 from clients.results.task_places import incomplete_folder
 from clients.transport.retry import with_retries
-from gram.arrays import Indices, TaskState, TaskStatus, fill
+from gram.arrays import Indices, fill
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.states import State
+from gram.tasks import TaskState, TaskStatus, counts_in
 from gramway._functions.chunks import TIME_LIMITS, DefaultChunks
 from gramway._functions.interpreter import stderr_of
 from gramway._job import Job

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from adapters.directives import as_word
-from gass.files import is_partial
+from gass.files import MAX_DEPTH, is_partial
 from gass.http import CHUNK_BYTES
-from gass.storage import MAX_DEPTH, MAX_FILES, too_many_files
+from gass.storage import MAX_FILES, too_many_files
 from gram.errors import Code, GramError
 from gram.locations import is_pattern, local_path, matches
 from gram.results import EVERYTHING

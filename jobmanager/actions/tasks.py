@@ -7,9 +7,10 @@ from contextlib import suppress
 from itertools import islice
 
 from gass.http import CHUNK_BYTES
-from gram.arrays import TASK_CANCELLED, Indices, TaskState, TaskStatus
+from gram.arrays import Indices
 from gram.errors import Code, GramError
 from gram.states import State
+from gram.tasks import TASK_CANCELLED, TaskState, TaskStatus
 from jobmanager.actions.live_files import check_output_is_kept, start_of_last_lines
 from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, get_args
 from adapters.base import Phase, Sighting
 from adapters.service import Service
 from gass.rules import StagingRules
-from gram.arrays import MAX_TASKS, TaskCounts, TaskState, TaskStatus
+from gram.arrays import MAX_TASKS
 from gram.attempts import MAX_ATTEMPTS, MAX_REASON_LENGTH, Attempt
 from gram.errors import FailedTransfer
 from gram.messages import MAX_EXPLANATION
@@ -29,6 +29,7 @@ from gram.moved import Moved
 from gram.queues import MAX_QUEUES, Queue, read_queue
 from gram.results import Results
 from gram.subjob import HOSTS, MAX_WORLD_SIZE, size_of
+from gram.tasks import TaskCounts, TaskState, TaskStatus
 from gram.usage import Usage
 from gsi.framing import token
 from jobmanager.model.columns import Columns, from_columns, to_columns

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from adapters.base import Phase
 from duroc.request import SubjobTerms, Timing
-from gram.arrays import TaskCounts
 from gram.attempts import Attempt
 from gram.errors import FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
 from gram.states import Hold, State
 from gram.subjob import World
+from gram.tasks import TaskCounts
 from gram.usage import Usage
 from jobmanager.model.lifecycle import INITIAL
 

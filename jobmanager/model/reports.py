@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from adapters.base import Phase, Sighting
-from gram.arrays import TaskCounts
 from gram.attempts import MAX_ATTEMPTS, Attempt
 from gram.errors import MAX_MESSAGE, Code, FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
 from gram.states import Hold, State
+from gram.tasks import TaskCounts
 from gram.usage import Usage
 from jobmanager.model.job import Job, Order
 from jobmanager.model.lifecycle import IMPLIED, Event, advance

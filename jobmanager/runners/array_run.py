@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from adapters.errors import Unavailable
-from gram.arrays import TaskCounts
 from gram.errors import Code, GramError
 from gram.states import State
+from gram.tasks import TaskCounts
 from gram.usage import Usage
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.reports import Report

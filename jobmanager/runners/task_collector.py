@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from adapters.units import batches
 from gass.http import CHUNK_BYTES
-from gram.arrays import TASK_CANCELLED
+from gram.tasks import TASK_CANCELLED
 from jobmanager.workspace.disk import DiskEntry
 from jobmanager.workspace.layout import Workspace
 from jobmanager.workspace.ledger import Ledger, Piece, Span, TaskOutcome, Worker

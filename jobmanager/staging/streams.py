@@ -15,9 +15,9 @@ from pathlib import Path
 
 from adapters.errors import Unavailable
 from gass.copier import Transfer
+from gass.errors import TransferError
 from gass.http import CHUNK_BYTES, OFFSET_HEADER, STREAM_HEADER, header, whole_number
 from gass.schemes.web_connection import REDIRECTS, WebConnection
-from gass.storage import TransferError
 from gram.locations import Url, is_console, unmasked_text
 from jobmanager.staging.transfers import Transfers, gateway_url
 from jobmanager.workspace.layout import Stream, Workspace

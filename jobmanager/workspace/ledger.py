@@ -11,7 +11,7 @@ from dataclasses import astuple, dataclass, field
 from typing import NamedTuple, cast
 
 from adapters.errors import Unavailable
-from gram.arrays import TaskCounts, TaskState, TaskStatus
+from gram.tasks import TaskCounts, TaskState, TaskStatus
 from jobmanager.workspace.layout import Workspace
 
 FORMAT = 1

@@ -23,7 +23,7 @@ from typing import BinaryIO
 
 from adapters.base import KILLED, LIMIT
 from gass.http import CHUNK_BYTES
-from gram.arrays import TASK_CANCELLED
+from gram.tasks import TASK_CANCELLED
 from jobmanager.workspace.exit_record import OUTCOME_UNKNOWN, cpu_seconds_in
 from jobmanager.workspace.layout import Workspace
 from jobmanager.workspace.ledger import TaskOutcome

@@ -3,7 +3,6 @@
 import socket
 import sqlite3
 from contextlib import closing
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -141,7 +140,7 @@ def test_an_invalid_job_request_gets_its_error_code(site):
     assert refusal(site.submit, sh("x" * (2 << 20)))[0] == 2
     assert refusal(site.submit, "&(" * 20_000)[0] == 48
     assert refusal(site.submit, "|(&(executable=a))")[0] == 48
-    code, message = refusal(gram_client.ping, site.user(), replace(site.contact, service="nosuch"))
+    code, message = refusal(gram_client.ping, site.user(), site.contact._replace(service="nosuch"))
     assert (code, "jobmanager-fork" in message) == (93, True)
 
 

@@ -5,7 +5,6 @@ import queue
 import socket
 import threading
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 import pytest
 from OpenSSL import SSL
@@ -80,7 +79,7 @@ def test_a_client_sends_its_certificate_only_to_a_verified_host(
 
     def call(port):
         if scheme == "gram":
-            gram_client.ping(site.user(), replace(site.contact, port=port))
+            gram_client.ping(site.user(), site.contact._replace(port=port))
         copier_for(site.user()).copy(transfer(f"{scheme}://localhost:{port}/x", "got"))
 
     with recording_server(host_credentials[host_kind], version, speak) as (port, chains):

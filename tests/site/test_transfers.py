@@ -15,9 +15,10 @@ import gramway
 from clients.jobs.file_grants import FileAccess, FileGrants
 from gass import dav
 from gass.batch import Batch
+from gass.errors import TransferError
 from gass.meter import ProgressMeter
 from gass.rules import StagingRules
-from gass.storage import Entry, TransferError
+from gass.storage import Entry
 from gsi.credential import key_pem, new_key
 from rsl.parser import parse
 from support.gram import refusal

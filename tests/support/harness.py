@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import requests
@@ -93,7 +93,7 @@ class Harness(OurSite):
         user = user or self.user()
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             plan = JobPlan(
-                contact=replace(self.contact, service=service),
+                contact=self.contact._replace(service=service),
                 request=as_one_job(parse(rsl)),
                 files=files,
                 consoles=(out.fileno(), err.fileno()),

@@ -18,13 +18,14 @@ from clients.results import pending
 from clients.results.plan import OutputPlan
 from clients.results.task_places import TaskPlaces
 from clients.results.writer import FetchJournal
-from gram.arrays import Indices, TaskState, TaskStatus, fill, fill_url
+from gram.arrays import Indices, fill, fill_url
 from gram.attributes import Attributes
 from gram.contacts import JobContact
 from gram.description import describe
 from gram.errors import GramError
 from gram.request_text import parse_request
 from gram.task_description import check_array
+from gram.tasks import TaskState, TaskStatus
 from jobmanager.workspace import ledger, worker_record
 from rsl.printer import unparse
 from rsl.source import SourceText

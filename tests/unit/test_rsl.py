@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rsl.errors import RslError
+from rsl.errors import MAX_LENGTH, RslError
 from rsl.evaluate import evaluate
-from rsl.parser import MAX_LENGTH, parse
+from rsl.parser import parse
 from rsl.printer import as_json, pretty, unparse
 from rsl.source import SourceText
 from rsl.tree import Boolean, Concatenation, Literal, Relation, Sequence, Variable

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gass import dav
+from gass.errors import TransferError
 from gass.rules import StagingRules
 from gass.schemes.ftp import FtpStorage
 from gass.schemes.ftp_listing import read_long_line, read_mlst_line
-from gass.storage import Entry, TransferError
+from gass.storage import Entry
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gram.locations import Url, encode_path, parse_url, unmasked_text

@@ -5,13 +5,13 @@ Users read the descriptions, in /v1/openapi.json and in the manual.
 
 from duroc import routing
 from duroc.request import MAX_SUBJOBS
-from gram.arrays import TaskState
 from gram.contacts import SERVICE_NAME, SHORT_ID
 from gram.job_json import Json
 from gram.json_ld import JSON_LD
 from gram.results import Results
 from gram.states import Hold, State
 from gram.subjob import HOSTS, MAX_HOSTS_LENGTH
+from gram.tasks import TaskState
 from gsi import tokens
 
 MAX_BATCH = 1000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gatekeeper.faces.rest.api import RouteRequest
 from gatekeeper.faces.rest.files import JSON_TYPE, part_of, reply
 from gatekeeper.jobs.task_service import TaskService
-from gram.arrays import TaskStatus
+from gram.tasks import TaskStatus
 from jobmanager.model.job import Job
 from jobmanager.model.protocol import Action
 

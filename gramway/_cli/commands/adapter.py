@@ -6,8 +6,8 @@ import textwrap
 from argparse import Namespace
 
 from adapters.errors import Unavailable
-from clients.globus.reporting import as_exit_status
 from clients.terminal.command import print_error
+from clients.terminal.exit_status import as_exit_status
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError

@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from clients.globus.reporting import as_exit_status
 from clients.jobs.events import cancel_jobs_at
 from clients.jobs.handle import JobHandle
 from clients.jobs.storage_token import read_storage_token
 from clients.results import pending
+from clients.terminal.exit_status import as_exit_status
 from gass.relay import format_urls
 from gram.contacts import JobContact, is_ssh
 from gram.errors import Code, GramError

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from clients.globus.reporting import as_exit_status
 from clients.jobs.handle import JobHandle, wait_for_end
 from clients.jobs.https_job import HttpsJob, over_https, results_in, status_in
 from clients.results import pending
@@ -18,6 +17,7 @@ from clients.results.live_output import stream_if_running
 from clients.results.plan import OutputPlan
 from clients.results.report import UnfetchedReport
 from clients.terminal.command import print_error
+from clients.terminal.exit_status import as_exit_status
 from clients.terminal.progress import ProgressLine
 from clients.transport.retry import with_retries
 from gram.contacts import JobContact

@@ -4,8 +4,8 @@ from argparse import Namespace
 from dataclasses import replace
 
 from clients.broker.site_query import QueueOffer, SiteReport, query_sites, resolve_service_name
-from clients.globus.reporting import as_exit_status
 from clients.settings import default_site
+from clients.terminal.exit_status import as_exit_status
 from clients.transport.index import IndexEntry, current_index, entry_named, has_index
 from clients.transport.user import User
 from gram.errors import Code, GramError

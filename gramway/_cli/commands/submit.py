@@ -7,10 +7,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from clients.broker.placement import places_for, submitted
-from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
 from clients.jobs.defaults import is_fresh, with_required_queue
 from clients.jobs.file_grants import FileAccess
@@ -19,11 +17,10 @@ from clients.jobs.https_job import HttpsJob, over_https
 from clients.jobs.proxy_warning import proxy_warning
 from clients.jobs.stdin_forwarder import has_input
 from clients.jobs.submission import JobPlan, RunOptions, Submission, Until
-from clients.jobs.tasks import request_to_repeat
 from clients.results import pending
 from clients.results.plan import OutputPlan
-from clients.results.user_log import log_submission
 from clients.terminal.command import print_error
+from clients.terminal.exit_status import as_exit_status
 from clients.terminal.progress import ProgressLine
 from clients.transport.user import User
 from gram.batch_script import NO_SYSTEM
@@ -164,6 +161,8 @@ def _submit_with_flags(args: Namespace, request: Boolean, parents: Parents) -> i
     switch("--send-files", "send the local files that the job's request names"),
 )
 def rerun(args: Namespace) -> int:
+    from clients.jobs.tasks import request_to_repeat
+
     job = named_https_job(args, "return a job's request")
     request, files = requests.for_rerun(job.request())
     # The names come from the site, which must not get a local file without the user's consent.
@@ -191,7 +190,7 @@ def rerun(args: Namespace) -> int:
         if _plan_outputs(request)
         else None
     )
-    return _submit_job(args, replace(job.api.site, service=job.service), request, outputs)
+    return _submit_job(args, job.api.site._replace(service=job.service), request, outputs)
 
 
 def _handle_request(
@@ -308,6 +307,8 @@ def _submit_job(
         if is_ssh(submission.job.contact.host) and not outputs:
             pending.mark(submission.job.contact, pending.Mark.UNREPORTED)
         if outputs and outputs.log and isinstance(submission.job, HttpsJob):
+            from clients.results.user_log import log_submission
+
             log_submission(outputs, submission.job)
         if not args.json:
             print(submission.job.contact)
@@ -350,7 +351,7 @@ def _coallocate(args: Namespace, request: Request, source: SourceText, *, is_bat
     contacts = [choice.contact for job in split(request).subjobs for choice in job.alternatives]
     names_host = any(contact[:1] not in ("", "/") for contact in contacts)
     with user_and_site(args, may_be_private=not (is_batch or names_host)) as (user, site):
-        options = replace(options, site=site, cancel_on=_cancel_signals(args))
+        options = options._replace(site=site, cancel_on=_cancel_signals(args))
         assert isinstance(request, Boolean)
         group = coallocate(user, with_required_queue(request), options, source)
     if not args.json:

@@ -11,7 +11,6 @@ from clients.broker.bulk_submitter import BulkRequest, BulkSubmitter, TrackedJob
 from clients.condor.arrays import as_array
 from clients.condor.statements import SubmitContext, read_statements
 from clients.condor.submit_file import bulk_requests_of
-from clients.globus.reporting import as_exit_status
 from clients.jobs.handover import (
     await_handover,
     held_back_notice,
@@ -19,16 +18,17 @@ from clients.jobs.handover import (
     restarts_need_this_machine,
 )
 from clients.jobs.https_job import HttpsJob, status_in
-from clients.jobs.tasks import counts_in
 from clients.results import pending
 from clients.results.fetch import FetchOptions
 from clients.results.user_log import log_submission
 from clients.terminal.command import interrupt_on_sigterm, print_error
+from clients.terminal.exit_status import as_exit_status
 from clients.terminal.progress import Notify
 from clients.transport.user import User
 from gram.contacts import THIS_MACHINE, JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.states import State
+from gram.tasks import counts_in
 from gramway._cli.commands.fetch import fetch_exit_status, open_fetcher
 from gramway._cli.job_request import check_no_flags, extra_relations
 from gramway._cli.lookup import has_no_site, named_site, site_for, user_and_site
