@@ -3,6 +3,9 @@
 Starting all their managers would finish no job sooner, and would slow down other users' jobs.
 So only a few managers are starting for each owner, and the other jobs wait here as ids. A manager
 counts as starting only briefly. One that runs longer is waiting, and uses no processor.
+
+An owner who submits jobs faster than they can start gets only one manager meanwhile. So the
+burst is soon on disk, its client can leave, and other users' jobs find a free processor.
 """
 
 import os
@@ -17,8 +20,10 @@ from gram.states import State
 from jobmanager.model.job import Job
 
 _PER_OWNER = max(4, 2 * (os.cpu_count() or 1))  # the most managers that are starting at once
+_PER_CANCELLING_OWNER = 3 * _PER_OWNER  # These mostly wait, and share their scans of processes.
 _IN_ALL = 4 * _PER_OWNER
 _STARTING_SECONDS = 0.1
+_BURST_JOBS, _BURST_SECONDS = 16, 0.05  # This many new jobs wait, and the last came this recently.
 
 
 # Each owner has three queues, the most urgent first. They hold job ids, each with its back-off.
@@ -37,6 +42,7 @@ class ManagerQueue:
         # The owner that was served longest ago comes first.
         self._queues = defaultdict[str, list[_Jobs]](lambda: [OrderedDict() for _ in _URGENCIES])
         self._starting: dict[int, tuple[str, Timer]] = {}  # each job's owner and timer
+        self._last_new_at: dict[str, float] = {}  # for each owner in `_queues`
         self._is_filling = False
 
     def add(self, job: Job, backoff: ManagerBackoff) -> None:
@@ -45,6 +51,8 @@ class ManagerQueue:
         if job.id not in queue:
             self.remove(job)
         queue[job.id] = backoff
+        if urgency == _NEW:
+            self._last_new_at[quota_key(job)] = self._reactor.seconds()
         self.fill()
 
     def remove(self, job: Job) -> None:
@@ -79,8 +87,19 @@ class ManagerQueue:
             is_urgent = bool(queues[_FAILING])
             if not any(queues):
                 del self._queues[owner]
-            elif starting.count(owner) < (
-                _IN_ALL - _PER_OWNER if is_urgent else _PER_OWNER
-            ) and self._quota.has_place(owner, is_urgent):
+                self._last_new_at.pop(owner, None)
+            elif starting.count(owner) < self._limit_of(owner) and self._quota.has_place(
+                owner, is_urgent
+            ):
                 return owner
         return None
+
+    def _limit_of(self, owner: str) -> int:
+        """Return how many of an owner's managers may be starting now."""
+        failing, begun, new = self._queues[owner]
+        if failing:
+            return _PER_CANCELLING_OWNER
+        if begun or len(new) < _BURST_JOBS:
+            return _PER_OWNER
+        is_in_burst = self._reactor.seconds() < self._last_new_at[owner] + _BURST_SECONDS
+        return 1 if is_in_burst else _PER_OWNER

@@ -1,8 +1,10 @@
 """The routes that delegate proxies and submit jobs."""
 
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import starmap
 
-from twisted.internet.defer import Deferred, gatherResults
+from twisted.internet.defer import DeferredLock
 
 from adapters.units import batches
 from gatekeeper.auth.delegations import Delegations, kind_of
@@ -10,7 +12,7 @@ from gatekeeper.auth.principal import Principal
 from gatekeeper.auth.rights import Right
 from gatekeeper.faces.rest.api import RouteRequest, error_json
 from gatekeeper.jobs.service import JobService
-from gatekeeper.net.reactor import pause
+from gatekeeper.net.reactor import in_turns
 from gram.contacts import DEFAULT_SERVICE
 from gram.errors import Code, GramError
 from gram.job_json import Json, format_iso_time
@@ -26,6 +28,8 @@ class SubmitRoutes:
 
     jobs: JobService
     delegations: Delegations
+    # One identity's batches take turns, so that more connections give it no more of the reactor.
+    _locks: dict[str, DeferredLock] = field(default_factory=lambda: defaultdict(DeferredLock))
 
     async def offer(self, request: RouteRequest) -> None:
         async with self.jobs.guard.on_site(request.principal, Right.SUBMIT):
@@ -67,11 +71,8 @@ class SubmitRoutes:
         jobs, results = request.args["jobs"], []
         pairs = list(zip(await self._with_proxies(request.principal, jobs), jobs, strict=True))
         for batch in batches(pairs, _COMMITTED_TOGETHER):
-            started = []
-            for principal, fields in batch:
-                started.append(Deferred.fromCoroutine(result(principal, fields)))
-                await pause(self.jobs.reactor, 0)  # Other clients must not wait for all of them.
-            results += await gatherResults(started)
+            async with self._locks[request.principal.identity]:
+                results += await in_turns(self.jobs.reactor, starmap(result, batch))
         request.exchange.respond(200, {"results": results})
 
     async def _with_proxies(self, principal: Principal, jobs: list[Json]) -> list[Principal]:
