@@ -108,6 +108,7 @@ def identity_of(chain: Chain) -> x509.Name:
     return chain[-1].issuer
 
 
+@lru_cache(maxsize=256)  # A command that follows many jobs asks after each event.
 def voms_extension(chain: Chain) -> bytes | None:
     """Return the VOMS attributes of the newest proxy that has any, as DER for `gsi.voms`."""
     extensions = (item for link in chain for item in extensions_of(link))

@@ -47,41 +47,49 @@ class _Grammar:
     def p_boolean(self, p: _Production) -> None:
         p[0] = Boolean(p[1], tuple(p[2]), offset=p.lexpos(1))
 
-    @rule("request : literal OPERATOR values")
+    @rule("request : WORD OPERATOR values \n | QUOTED OPERATOR values")
     def p_relation(self, p: _Production) -> None:
-        p[0] = Relation(p[1].text, p[2], tuple(p[3]), offset=p[1].offset)
+        p[0] = Relation(p[1], p[2], tuple(p[3]), offset=p.lexpos(1))
 
     @rule("operand : OPEN request CLOSE")
     def p_operand(self, p: _Production) -> None:
         p[0] = p[2]
 
-    @rule("operands : operand \n values : value \n parts : part")
+    # Each production costs a call, so a plain word becomes one of the values in two steps.
+    @rule("operands : operand \n values : part \n | concatenation \n | sequence")
     def p_first(self, p: _Production) -> None:
         p[0] = [p[1]]
 
-    @rule("operands : operands operand \n values : values value \n parts : parts JOIN part")
+    @rule(
+        """operands : operands operand
+        values : values part \n | values concatenation \n | values sequence
+        parts : parts JOIN part"""
+    )
     def p_append(self, p: _Production) -> None:
         p[1].append(p[len(p) - 1])
         p[0] = p[1]
 
-    @rule("value : text \n part : literal")
-    def p_same(self, p: _Production) -> None:
-        p[0] = p[1]
-
-    @rule("value : OPEN values CLOSE")
+    @rule("sequence : OPEN values CLOSE")
     def p_sequence(self, p: _Production) -> None:
         p[0] = Sequence(tuple(p[2]), offset=p.lexpos(1))
 
-    @rule("text : parts")
+    @rule("parts : part JOIN part")
+    def p_two_parts(self, p: _Production) -> None:
+        p[0] = [p[1], p[3]]
+
+    @rule("concatenation : parts")
+    def p_concatenation(self, p: _Production) -> None:
+        p[0] = Concatenation(tuple(p[1]), offset=p[1][0].offset)
+
+    @rule("text : part \n | concatenation")
     def p_text(self, p: _Production) -> None:
-        first, *others = p[1]
-        p[0] = Concatenation((first, *others), offset=first.offset) if others else first
+        p[0] = p[1]
 
     @rule("part : DOLLAR OPEN text CLOSE \n | DOLLAR OPEN text text CLOSE")
     def p_variable(self, p: _Production) -> None:
         p[0] = Variable(p[3], p[4] if len(p) == 6 else None, offset=p.lexpos(1))
 
-    @rule("literal : WORD \n | QUOTED")
+    @rule("part : WORD \n | QUOTED")
     def p_literal(self, p: _Production) -> None:
         p[0] = Literal(p[1], offset=p.lexpos(1))
 

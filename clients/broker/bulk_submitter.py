@@ -127,8 +127,9 @@ class BulkSubmitter(ExitStack):
 
     def take_inputs(self, tracked: TrackedJob) -> None:
         """Take a snapshot of the job's input files, unless it has one already."""
-        if not tracked.inputs:
-            tracked.inputs = self._snapshots.take(sources_of(tracked.choices[0].request))
+        request = tracked.choices[0].request
+        if not tracked.inputs and requests.uses_gass_url(request):
+            tracked.inputs = self._snapshots.take(sources_of(request))
 
     @property
     def is_reading_files(self) -> bool:

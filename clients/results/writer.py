@@ -179,8 +179,10 @@ class ResultWriter:
             for folder in (parent, *parent.parents)
             if folder == parent or folder.is_relative_to(self.top)
         }
+        paths = [*filter(Path.is_file, files), *folders]
         with ThreadPoolExecutor(_MAX_PARALLEL_SYNCS) as pool:
-            list(pool.map(_sync, [*filter(Path.is_file, files), *folders]))
+            run_all = pool.map if len(files) > 1 else map  # Threads cost more than one file does.
+            list(run_all(_sync, paths))
 
     def _conflict(self, place: Path, chosen: Path, *, is_folder: bool) -> str:
         """Return why a result may not be saved at a path, whatever that path's age, or ""."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from gram.arrays import task_folder
 from gram.errors import Code
 from gram.locations import matches
-from gram.results import Results
+from gram.results import EVERYTHING, Results
 from gram.states import State
 from gram.task_description import is_for_each_task
 from jobmanager.actions.results import ResultFiles
@@ -133,8 +133,13 @@ def _decide_what_to_keep(workspace: Workspace, job: Job, keeps_all: bool) -> _Ke
         if not (description.is_fresh and job.status.has_skipped_files):
             return _Kept.NOTHING
         return _Kept.NOTHING if files.remove_inputs() else _Kept.UNTIL_EXPIRY
-    if _may_have_run(workspace, job) and (description.results or keeps_scratch):
+    # A named result must be fetched even if it is missing, so that its owner is told of that.
+    names_results = description.results.keys() - ({EVERYTHING} if description.is_fresh else set())
+    if _may_have_run(workspace, job) and (names_results or keeps_scratch):
         return _Kept.UNTIL_FETCHED
+    if _may_have_run(workspace, job) and description.results:
+        is_empty = not any(files.made_entries()) and files.remove_inputs()
+        return _Kept.NOTHING if is_empty else _Kept.UNTIL_FETCHED
     if job.state is State.DONE and description.stage_out:
         if not files.count_others(files.select(files.staged_out_names())):
             return _Kept.NOTHING
