@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from OpenSSL import crypto
 
@@ -68,7 +68,9 @@ class TlsChannel:
         seconds: float = CONNECT_SECONDS,
     ) -> Self:
         session = TlsSession(context_for(credential), server_name=host, request_http=request_http)
-        return cls(socket.create_connection((host, port), seconds), session, trust, check_peer)
+        # A host's name is ASCII. Given as text, it would be converted by a codec that loads slowly.
+        address: Any = host.encode(), port
+        return cls(socket.create_connection(address, seconds), session, trust, check_peer)
 
     @classmethod
     def accept(cls, connection: socket.socket, credential: Credential, trust: TrustFolder) -> Self:

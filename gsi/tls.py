@@ -73,7 +73,7 @@ class TlsSession:
         if server_name is None:
             self._tls.set_accept_state()
         else:
-            self._tls.set_tlsext_host_name(server_name.encode("idna"))
+            self._tls.set_tlsext_host_name(server_name.encode())
             if request_http:
                 self._tls.set_alpn_protos([_HTTP])
             self._tls.set_connect_state()

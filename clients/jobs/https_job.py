@@ -15,7 +15,6 @@ from clients.transport.https_client import HttpsClient, prefers_https
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
 from common.retry import Backoff, retry
-from gass.http import OFFSET_HEADER, header
 from gram.contacts import JobContact, is_ssh
 from gram.errors import SENDING_FAILED, Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json, from_json
@@ -268,7 +267,7 @@ class HttpsJob(JobHandle):
             query = {"offset": offset, "lines": lines, "follow": request.follow, **more}
             try:
                 with self.api.exchange("GET", path, query, no_timeout=request.follow) as response:
-                    offset, lines = int(header(response.head, OFFSET_HEADER) or 0), None
+                    offset, lines = int(response.headers.get("gramway-offset") or 0), None
                     give_up_at = give_up_at or time.monotonic() + OUTAGE_SECONDS
                     try:
                         for chunk in response.chunks():

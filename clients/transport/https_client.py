@@ -9,16 +9,13 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
 
-import h11
-
 from clients.transport.gram_client import REPLY_SECONDS, connect, open_channel, ping
+from clients.transport.http_connection import HttpConnection, ResponseHead
 from clients.transport.user import User, takes_no_tokens
 from common import linux
-from gass.http import HttpChannel
 from gram.contacts import DEFAULT_SERVICE, ServiceContact, host_and_port, is_ssh
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
@@ -32,15 +29,13 @@ _MAX_IDLE = 16
 _MIN_SECONDS = 0.001  # A time-out of 0 would make a socket non-blocking.
 
 _Body = Json | bytes | Iterable[bytes] | None
-_Head = h11.Response | h11.InformationalResponse
 
 
-@dataclass
 class _Delegations:
     """The number of proxies that this process has delegated to a site, with its lock."""
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    count: int = 0
+    def __init__(self) -> None:
+        self.lock, self.count = threading.Lock(), 0
 
 
 _DELEGATIONS: dict[tuple[str, int], _Delegations] = {}
@@ -51,7 +46,7 @@ def _leave_connections_to_parent() -> None:
     """Drop a forked child's connections, since a TLS session breaks if two processes use it."""
     _DELEGATIONS.clear()
     for api in _CLIENTS:
-        for channel in (*api._busy, *(channel for channel, _ in api._idle)):
+        for channel in (*api._busy, *(http.channel for http in api._idle)):
             channel.close()  # This closes only the child's descriptor.
         api._idle, api._busy, api._lock = [], set(), threading.Lock()
 
@@ -71,17 +66,15 @@ def prefers_https(user: User, site: ServiceContact) -> bool:
     return not (proxy.is_limited(user.proxy.chain) or wants_gram)
 
 
-@dataclass
 class HttpsResponse:
     """A response whose head has arrived, and whose body can be read."""
 
-    _http: HttpChannel
-    _channel: TlsChannel
-    head: _Head
-    is_taken_over: bool = False
+    def __init__(self, connection: HttpConnection, head: ResponseHead) -> None:
+        self._connection, self.is_taken_over = connection, False
+        self.status, self.headers = head
 
     def chunks(self) -> Iterator[bytes]:
-        return self._http.body()
+        return self._connection.body()
 
     def json(self) -> Any:
         data = bytearray()
@@ -97,9 +90,8 @@ class HttpsResponse:
 
     def take_over(self) -> TlsChannel:
         """Return the connection after a change of protocol. The caller must close it."""
-        self._channel.session.inbox[:0] = self._http.machine.trailing_data[0]
         self.is_taken_over = True
-        return self._channel
+        return self._connection.channel
 
 
 class HttpsClient:
@@ -113,7 +105,7 @@ class HttpsClient:
         unreachable: Code = Code.CANNOT_CONNECT,
     ) -> None:
         self.user, self.site, self._unreachable = user.at(site.host, site.port), site, unreachable
-        self._idle = [(connection, HttpChannel(connection, h11.CLIENT))] if connection else []
+        self._idle = [HttpConnection(connection)] if connection else []
         self._busy: set[TlsChannel] = set()
         self._lock, self.is_retired = threading.Lock(), False
         _CLIENTS.add(self)
@@ -135,8 +127,8 @@ class HttpsClient:
             for channel in self._busy:
                 with suppress(OSError):
                     channel.socket.shutdown(socket.SHUT_RDWR)
-        for channel, _ in idle:
-            channel.close()
+        for http in idle:
+            http.channel.close()
 
     def retire(self) -> None:
         """Close permanently, so that a thread that was about to connect leaves nothing open."""
@@ -171,19 +163,18 @@ class HttpsClient:
             headers = {**headers, "Authorization": f"Bearer {self.user.token.current().text}"}
         texts = {key: _query_text(value) for key, value in query.items() if value is not None}
         target = f"/v1{path}?{urlencode(texts, doseq=True, errors='surrogateescape')}".rstrip("?")
-        (channel, http), response = self._acquire(deadline), None
+        http, response = self._acquire(deadline), None
+        set_timeout = http.channel.socket.settimeout
         try:
             with self.user.translating_errors(self.site.host, self.site.port):
-                channel.socket.settimeout(_timeout(deadline, REPLY_SECONDS))
-                response = HttpsResponse(
-                    http, channel, self._send(http, method, target, headers, body)
-                )
-                if response.head.status_code >= 300:
+                set_timeout(_timeout(deadline, REPLY_SECONDS))
+                response = HttpsResponse(http, self._send(http, method, target, headers, body))
+                if response.status >= 300:
                     raise error_in(response.json())
-                channel.socket.settimeout(None if no_timeout else _timeout(deadline, REPLY_SECONDS))
+                set_timeout(None if no_timeout else _timeout(deadline, REPLY_SECONDS))
                 yield response
         finally:
-            self._release(channel, http, may_close=not (response and response.is_taken_over))
+            self._release(http, may_close=not (response and response.is_taken_over))
 
     def sign_offer(self, *, limited: bool) -> Json:
         """Ask the site for a new key and sign a proxy for it. Return `offer` and `certificate`."""
@@ -220,36 +211,28 @@ class HttpsClient:
             ssh_site(self.site.host).try_to_log_in()
 
     def _send(
-        self, http: HttpChannel, method: str, target: str, headers: Mapping[str, str], body: _Body
-    ) -> _Head:
+        self,
+        http: HttpConnection,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: _Body,
+    ) -> ResponseHead:
         fields = {"Host": host_and_port(self.site.host, self.site.port), **headers}
         if isinstance(body, dict):
             body, fields["Content-Type"] = json.dumps(body).encode(), "application/json"
         if body is None or isinstance(body, bytes):
-            fields |= {"Content-Length": str(len(body))} if body else {}
-            request = h11.Request(method=method, target=target, headers=list(fields.items()))
-            http.send(request, *([h11.Data(body)] if body else []), h11.EndOfMessage())
-            return _read_head(http)
-        # With `Expect`, the site can refuse a large file before it is sent.
-        fields |= {"Transfer-Encoding": "chunked", "Expect": "100-continue"}
-        http.send(h11.Request(method=method, target=target, headers=list(fields.items())))
-        head = _read_head(http)
-        if head.status_code != 100:
-            return head
-        with suppress(BrokenPipeError, ConnectionResetError):  # The response may give the cause.
-            for chunk in body:
-                http.send(h11.Data(chunk))
-            http.send(h11.EndOfMessage())
-        return _read_head(http)
+            return http.request(method, target, fields, body or b"")
+        return http.upload(method, target, fields, body)
 
-    def _acquire(self, deadline: float) -> tuple[TlsChannel, HttpChannel]:
+    def _acquire(self, deadline: float) -> HttpConnection:
         with self._lock:
             while self._idle:
-                channel, http = self._idle.pop()
-                if not linux.is_closed_by_peer(channel.socket):
-                    self._busy.add(channel)
-                    return channel, http
-                channel.close()
+                http = self._idle.pop()
+                if not linux.is_closed_by_peer(http.channel.socket):
+                    self._busy.add(http.channel)
+                    return http
+                http.channel.close()
         seconds = _timeout(deadline, CONNECT_SECONDS)
         channel = connect(
             self.user, self.site, self._unreachable, request_http=True, seconds=seconds
@@ -264,17 +247,15 @@ class HttpsClient:
                 channel.close()
                 raise GramError(Code.NOT_NOW, "the connection to the site has been closed")
             self._busy.add(channel)
-        return channel, HttpChannel(channel, h11.CLIENT)
+        return HttpConnection(channel)
 
-    def _release(self, channel: TlsChannel, http: HttpChannel, *, may_close: bool) -> None:
+    def _release(self, http: HttpConnection, *, may_close: bool) -> None:
         with self._lock:
-            self._busy.discard(channel)
-            is_reusable = http.machine.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
-            if is_reusable and len(self._idle) < _MAX_IDLE and not self.is_retired:
-                http.machine.start_next_cycle()
-                self._idle.append((channel, http))
+            self._busy.discard(http.channel)
+            if http.is_reusable and len(self._idle) < _MAX_IDLE and not self.is_retired:
+                self._idle.append(http)
             elif may_close:
-                channel.close()
+                http.channel.close()
 
 
 def issuers_of(user: User, site: ServiceContact) -> list[Json]:
@@ -283,10 +264,8 @@ def issuers_of(user: User, site: ServiceContact) -> list[Json]:
     with open_channel(user, None, site) as channel, user.translating_errors(site.host, site.port):
         if not channel.session.is_http:
             raise takes_no_tokens(address)
-        http = HttpChannel(channel, h11.CLIENT)
-        request = h11.Request(method="GET", target="/v1/login", headers=[("Host", address)])
-        http.send(request, h11.EndOfMessage())
-        match HttpsResponse(http, channel, _read_head(http)).json():
+        http = HttpConnection(channel)
+        match HttpsResponse(http, http.request("GET", "/v1/login", {"Host": address})).json():
             case {"address": str(own), "issuers": list(issuers)} if all(map(_is_issuer, issuers)):
                 if issuers and own.lower() != address.lower():  # Its jobs would need another login.
                     message = f"the site calls itself {quoted(own)}; log in with that address"
@@ -321,13 +300,6 @@ def _query_text(value: object) -> object:
 
 def _timeout(deadline: float, longest: float) -> float:
     return max(_MIN_SECONDS, min(deadline - time.monotonic(), longest))
-
-
-def _read_head(http: HttpChannel) -> _Head:
-    head = http.next_event()
-    if not isinstance(head, _Head):
-        raise ConnectionResetError("the site closed the connection")
-    return head
 
 
 def error_in(body: Any) -> GramError:

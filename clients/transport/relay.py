@@ -43,7 +43,7 @@ class Relay:
         """Open a connection that waits at the site, and serve it if the site starts to use it."""
         upgrade = {"Upgrade": "gass", "Connection": "Upgrade"}
         with self._api.exchange("POST", f"/relays/{self._name}", {}, upgrade) as response:
-            if response.head.status_code != 101:
+            if response.status != 101:
                 response.json()
                 return
             self._slots.acquire()

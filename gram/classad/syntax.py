@@ -64,6 +64,8 @@ def parse(text: str) -> Expression:
     """
     if len(text) > MAX_LENGTH:
         raise ValueError(f"is longer than {MAX_LENGTH >> 10} KiB; shorten it")
+    if re.fullmatch("0|[1-9][0-9]{0,8}", text):  # Each job has its own cluster and process numbers.
+        return Constant(int(text))
     try:
         if _depth(text) > MAX_DEPTH:
             raise RecursionError
