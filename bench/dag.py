@@ -1,17 +1,21 @@
-"""A workflow of 1,000 nodes and one of 10,000, each at a new site with default settings."""
+"""Workflows of 1,000 and 10,000 nodes, and the larger one's jobs by the library, at new sites."""
 
 import os
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import gramway
 from bench import gauges
+from bench.rig import connect
 from lab.ours import OurSite
 
 SIZES, RUNS, MAX_RATIO = (1000, 10_000), 3, 10
+MAX_RATIO_TO_LIBRARY = 1.5
 WIDTH = 100
 
 
@@ -23,10 +27,16 @@ class Cost(NamedTuple):
 
 def main() -> int:
     costs = {size: list[Cost]() for size in SIZES}
+    by_library = {"The same requests": list[float](), "Plain requests": list[float]()}
     for _ in range(RUNS):
         for size in SIZES:
             with gauges.new_site() as site:
                 costs[size].append(_cost(site, size))
+                requests = gauges.stored_requests(site)
+        plain = [f"&(executable=/bin/echo)(arguments=n{number})" for number in range(SIZES[-1])]
+        for seconds, texts in zip(by_library.values(), (requests, plain), strict=True):
+            with gauges.new_site() as site:
+                seconds.append(_library_seconds(site, texts))
     small, large = ([*map(statistics.median, zip(*runs, strict=True))] for runs in costs.values())
     ratios = [after / before for before, after in zip(small, large, strict=True)]
     print(
@@ -34,7 +44,28 @@ def main() -> int:
     )
     for name, figures in zip((*SIZES, "Ratio"), (small, large, ratios), strict=True):
         print(f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
-    return int(max(ratios) > MAX_RATIO)
+    print("\n| The jobs by the library | Seconds | The workflow's time, relative |\n|---|---|---|")
+    medians = {name: statistics.median(seconds) for name, seconds in by_library.items()}
+    for name, median in medians.items():
+        print(f"| {name} | {median:.1f} | {large[0] / median:.2f} |")
+    is_slow = large[0] / medians["The same requests"] > MAX_RATIO_TO_LIBRARY
+    return int(max(ratios) > MAX_RATIO or is_slow)
+
+
+def _library_seconds(site: OurSite, requests: list[str]) -> float:
+    """Submit all jobs at once, and write the output of each to a file as soon as it has ended."""
+    (folder := site.folder.with_name("out")).mkdir()
+
+    def save(job: gramway.Job) -> None:
+        (folder / job.id).write_bytes(job.output())
+
+    start = time.monotonic()
+    with connect(site) as client, ThreadPoolExecutor(4) as threads:
+        list(threads.map(save, gramway.as_finished(client.submit_many(requests))))
+    seconds = time.monotonic() - start
+    if {file.read_text() for file in folder.iterdir()} != {f"n{n}\n" for n in range(len(requests))}:
+        raise SystemExit("Some outputs are missing.")
+    return seconds
 
 
 def _cost(site: OurSite, size: int) -> Cost:

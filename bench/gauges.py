@@ -110,6 +110,12 @@ def count_jobs(site: OurSite, condition: str) -> int:
         return int(store.execute(f"SELECT count(*) FROM jobs WHERE {condition}").fetchone()[0])
 
 
+def stored_requests(site: OurSite) -> list[str]:
+    """Return the RSL of each job, as its client has sent it."""
+    with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
+        return [text.decode() for (text,) in store.execute("SELECT original FROM requests")]
+
+
 def await_jobs(site: OurSite, condition: str, count: int) -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (actual := count_jobs(site, condition)) != count:

@@ -80,14 +80,14 @@ def kept(rig: Rig) -> Iterator[Row]:
         by_token.append([at_arc, _rate(without_proxy, replace(submit, token=token), JOBS)])
     await_idle()
     works = {
-        "Jobs accepted": accepted,
-        "Jobs accepted by token": by_token,
-        "Status queries": statuses,
+        "Jobs accepted": (accepted, 1.5),
+        "Jobs accepted by token": (by_token, 1.5),
+        "Status queries": (statuses, 1),
     }
-    for work, runs in works.items():
+    for work, (runs, target) in works.items():
         peers, own = zip(*runs, strict=True)
         yield Row(
-            f"{work}, {CONNECTIONS} kept connections", peers, own, 1, unit=RATE, peer="ARC CE"
+            f"{work}, {CONNECTIONS} kept connections", peers, own, target, unit=RATE, peer="ARC CE"
         )
 
 

@@ -56,6 +56,7 @@ class Rig:
     stock: Client
     stock_at_ours: Client
     ours: Client
+    by_token: Client  # These are gramway's commands too, for a user who has no proxy.
     library: gramway.Site
     driver: Path
     ssh: list[str]
@@ -78,6 +79,8 @@ def new_rig() -> Iterator[Rig]:
         subprocess.run(
             ["/usr/sbin/usermod", "-p", "*", "-s", "/bin/sh", theirs.account], check=True
         )
+        token = issuer.token(f"https://{site.address}")
+        token_variables = {"X509_USER_PROXY": str(top / "no-proxy"), "BEARER_TOKEN": token}
         yield Rig(
             top=top,
             site=site,
@@ -85,6 +88,7 @@ def new_rig() -> Iterator[Rig]:
             stock=Client(stock.ADDRESS, theirs.environment()),
             stock_at_ours=Client(site.address, site.environment(stock=True)),
             ours=Client(site.address, site.environment()),
+            by_token=Client(site.address, site.environment() | token_variables),
             library=stack.enter_context(connect(site)),
             driver=_build_driver(top),
             ssh=ssh,

@@ -52,7 +52,7 @@ def waiting(count: int) -> Iterator[Reading]:
         site.kill()
         restart = milliseconds(site.start) + milliseconds(blocker.status)
         yield Reading("From a restart to a reply, s", restart / 1000, 10)
-        yield Reading("`gramway cancel --all`, s", gauges.cancel_all(site), 600)
+        yield Reading("`gramway cancel --all`, s", gauges.cancel_all(site), 30)
 
 
 def running(count: int) -> Iterator[Reading]:
@@ -86,7 +86,7 @@ def running(count: int) -> Iterator[Reading]:
             yield Reading("Another job, ms", median_ms(partial(gauges.run_one, client), 30))
         finally:
             cancel_seconds = gauges.cancel_all(site)
-        yield Reading("`gramway cancel --all`, s", cancel_seconds)
+        yield Reading("`gramway cancel --all`, s", cancel_seconds, 5)
         for future in streams:
             future.result()
         os.close(writer)
@@ -136,8 +136,8 @@ def flood(count: int) -> Iterator[Reading]:
         if flooder.exitcode:
             raise SystemExit("The flood has failed.")
         yield Reading("Another identity's job with no flood, ms", usual)
-        yield Reading("Median in the flood, relative", statistics.median(times) / usual, 5)
-        yield Reading("95th percentile, relative", statistics.quantiles(times, n=20)[-1] / usual)
+        yield Reading("Median in the flood, relative", statistics.median(times) / usual, 3)
+        yield Reading("95th percentile, relative", statistics.quantiles(times, n=20)[-1] / usual, 5)
 
 
 def _flood(site: OurSite, count: int) -> None:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -24,21 +25,39 @@ LARGE, SMALL_FILES, MANY_JOBS = 256 << 20, 200, 5000
 
 
 def commands(rig: Rig) -> Iterator[Row]:
-    theirs, at_ours, ours, run, ssh, tuned_ssh = interleave(
+    theirs, at_ours, ours, ours_by_token, run, run_by_token, ssh, tuned_ssh = interleave(
         30,
         *(
             client.timed("globus-job-run", client.address, "/bin/true")
-            for client in (rig.stock, rig.stock_at_ours, rig.ours)
+            for client in (rig.stock, rig.stock_at_ours, rig.ours, rig.by_token)
         ),
-        rig.ours.timed("gramway", "run", "/bin/true"),
+        *(client.timed("gramway", "run", "/bin/true") for client in (rig.ours, rig.by_token)),
         rig.ours.timed(*rig.ssh, "127.0.0.1", "true"),
         rig.ours.timed(*rig.ssh, "-o", "KexAlgorithms=curve25519-sha256", "127.0.0.1", "true"),
     )
     yield Row("Stock `globus-job-run /bin/true`", theirs, at_ours, 4)
-    for work, figures in (("Our `globus-job-run`", ours), ("`gramway run`", run)):
-        yield Row(work, theirs, figures, 6)
+    for work, figures in {
+        "Our `globus-job-run`": ours,
+        "Our `globus-job-run` by token": ours_by_token,
+        "`gramway run`": run,
+        "`gramway run` by token": run_by_token,
+    }.items():
+        yield Row(work, theirs, figures, 7)
         yield Row(work, ssh, figures, 1, peer="`ssh`")
-        yield Row(work, tuned_ssh, figures, peer="`ssh`, curve25519")
+    yield Row("`gramway run`", tuned_ssh, run, peer="`ssh`, curve25519")
+
+
+def starts(rig: Rig) -> Iterator[Row]:
+    """Compare the commands that run no job with a Python that only imports what any client must."""
+    (job := rig.library.submit(TRUE)).wait()
+    works = {"status": ["status", job.contact], "jobs": ["jobs"], "--help": ["--help"]}
+    python, *figures = interleave(
+        30,
+        rig.ours.timed(sys.executable, "-c", "import ssl, argparse, json"),
+        *(rig.ours.timed("gramway", *arguments) for arguments in works.values()),
+    )
+    for name, values in zip(works, figures, strict=True):
+        yield Row(f"`gramway {name}`", python, values, 0.5, peer="Python")
 
 
 def queries(rig: Rig) -> Iterator[Row]:
@@ -81,6 +100,11 @@ def rates(rig: Rig) -> Iterator[Row]:
     def by_driver(client: Client, count: int) -> float:
         return float(client.run(rig.driver, client.address, str(count), "8"))
 
+    def by_two_drivers(client: Client, count: int) -> float:
+        half = partial(client.run, rig.driver, client.address, str(count // 2), "4")
+        with ThreadPoolExecutor(2) as threads:
+            return max(float(run.result()) for run in [threads.submit(half), threads.submit(half)])
+
     def by_library(rsl: str, count: int) -> float:
         return milliseconds(partial(run_all, rig.library, count, rsl)) / 1000
 
@@ -89,6 +113,7 @@ def rates(rig: Rig) -> Iterator[Row]:
         (partial(by_driver, rig.stock_at_ours), 500),
         (partial(by_library, QUIET), MANY_JOBS),
         (partial(by_library, TRUE), MANY_JOBS),
+        (partial(by_two_drivers, rig.stock_at_ours), 500),
     ]
     rate, cpu = [list[float]() for _ in works], [list[float]() for _ in works]
     await_idle()
@@ -98,12 +123,13 @@ def rates(rig: Rig) -> Iterator[Row]:
             rate[index].append(count / work(count))
             await_idle()  # Include the clean-up.
             cpu[index].append((site_cpu_seconds() - before) * 1000 / count)
-    yield Row("Completed jobs, stock library, 8 at a time", rate[0], rate[1], 10, unit=RATE)
+    yield Row("Completed jobs, stock library, 8 at a time", rate[0], rate[1], unit=RATE)
+    yield Row("Completed jobs, two stock clients, 4 at a time", rate[0], rate[4], 10, unit=RATE)
     yield Row("Completed jobs, our library", rate[0], rate[2], 25, unit=RATE)
     yield Row("The same, keeping their output", rate[0], rate[3], 25, unit=RATE)
     yield Row("Server CPU a job, stock library", cpu[0], cpu[1], 20)
     yield Row("Server CPU a job, our library", cpu[0], cpu[2], 20)
-    yield Row("The same, keeping its output", cpu[0], cpu[3], 20)
+    yield Row("The same, keeping its output", cpu[0], cpu[3], 30)
 
 
 def transfers(rig: Rig) -> Iterator[Row]:
@@ -155,7 +181,8 @@ def lines(rig: Rig) -> Iterator[Row]:
 
 
 GROUPS = {
-    group.__name__: group for group in (commands, queries, warm, lines, transfers, rates, kept.kept)
+    group.__name__: group
+    for group in (commands, starts, queries, warm, lines, transfers, rates, kept.kept)
 }
 
 
