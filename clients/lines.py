@@ -14,8 +14,8 @@ class SourceLine(NamedTuple):
     text: str  # without leading or trailing spaces
 
     def locate(self, message: str) -> str:
-        """Return the message with `file:line: ` before it."""
-        return f"{printable(self.file)}:{self.number}: {message}"
+        """Return the message with `file:line: ` before it, in a form that is safe to print."""
+        return printable(f"{self.file}:{self.number}: {message}")
 
     def error(self, message: str, code: int = Code.BAD_RSL) -> GramError:
         return GramError(code, self.locate(message))

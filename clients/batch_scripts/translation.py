@@ -10,7 +10,7 @@ from gram.arrays import Indices
 from gram.batch_script import SchedulerOption, problem_with
 from gram.errors import Code, GramError
 from gram.script_outputs import with_field
-from rsl.errors import quoted
+from rsl.errors import printable, quoted
 from rsl.tree import Relation, Value, assignment, sequence
 
 _MAIL_EVENTS = ("execution", "termination", "abort")
@@ -57,7 +57,7 @@ class Translation:
             self.pass_on(f"{flag} {name}", value)
 
     def refuse(self, option: str, problem: str) -> NoReturn:
-        raise GramError(Code.BAD_OTHER_ATTRIBUTE, f"{option} {problem}", self.offset)
+        raise GramError(Code.BAD_OTHER_ATTRIBUTE, printable(f"{option} {problem}"), self.offset)
 
     def set_array(self, option: str, text: str | None) -> None:
         """Set the indices, and the limit if the text has one after `%`."""
@@ -86,7 +86,7 @@ class Translation:
         self.refuse(option, "makes the submit command wait; remove it, and use gramway run")
 
     def warn(self, message: str) -> None:
-        self._warn(message, self.offset)
+        self._warn(printable(message), self.offset)
 
     def leave_out(self, option: str, reason: str) -> None:
         self.warn(f"{option} is left out, because {reason}")
