@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from shlex import quote
 
 _FIELD = re.compile(r"%(\d*)(.)")
+_MAX_PADDING = 10
 
 
 def as_file_pattern(pattern: str, known: Mapping[str, str] = {}) -> str:
@@ -21,13 +22,18 @@ def as_file_pattern(pattern: str, known: Mapping[str, str] = {}) -> str:
         if letter == "%":
             return "%"
         text = known.get(letter, "")
-        return (text.zfill(min(int(width or 0), 10)) if text.isdigit() else text) or "*"
+        return (text.zfill(_padding(width)) if text.isdigit() else text) or "*"
 
     exact = _FIELD.sub(value, pattern)
     if "*" not in os.path.basename(exact):
         return exact
     folder, name = os.path.split(pattern)
     return os.path.join(_FIELD.sub(value, folder), _FIELD.sub(value, glob.escape(name)))
+
+
+def _padding(width: str) -> int:
+    """Return the digits to which a field is padded. Unlike `int`, `float` takes any length."""
+    return int(min(float(width or 0), _MAX_PADDING))
 
 
 def with_field(pattern: str, letter: str, text: str) -> str:
@@ -63,7 +69,7 @@ def as_shell_word(directory: str, pattern: str, words: Mapping[str, str]) -> str
         word = words.get(letter, quote(letter))
         is_padded = width and letter in "aAj" and letter in words
         parts += [
-            f'"$(printf %0{min(int(width), 10)}d {word})"' if is_padded else word,
+            f'"$(printf %0{_padding(width)}d {word})"' if is_padded else word,
             quote(after),
         ]
     return "".join(parts)

@@ -21,6 +21,7 @@ from rsl.source import SourceText
 from rsl.tree import Boolean, assignment
 
 MAX_SCRIPT_BYTES = 512 << 10
+MAX_DIRECTIVE_BYTES = 64 << 10  # Reading them takes quadratic time.
 
 _READERS = {"slurm": slurm.read, "pbs": pbs.read, "lsf": lsf.read, "gridengine": gridengine.read}
 
@@ -74,13 +75,16 @@ def _lines_to_read(
     source: SourceText, system: str, warn: Callable[[str], object]
 ) -> list[DirectiveLine]:
     """Return the directives for a scheduler, and warn of each kind of line that is not read."""
-    lines, unread = [], dict[str, int]()
+    lines, unread, size = [], dict[str, int](), 0
     for line in directive_lines(source.text):
         if line.why_ignored:
             unread.setdefault(why_not_read(line), line.offset)
         elif line.system != system:
             problem = f"is not read, because the script is taken to be for {BATCH_SYSTEMS[system]}"
             unread.setdefault(f"this {PREFIXES[line.system]} line {problem}", line.offset)
+        elif (size := size + len(line.text)) > MAX_DIRECTIVE_BYTES:
+            message = f"the directives are longer than {MAX_DIRECTIVE_BYTES >> 10} KiB in all"
+            raise GramError(Code.TOO_LONG, f"{message}; shorten them", line.offset)
         else:
             lines.append(line)
     for message, offset in unread.items():

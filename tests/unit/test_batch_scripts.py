@@ -230,3 +230,22 @@ def test_the_pattern_of_an_output_file_gives_its_name_here_and_there():
     ]
     assert as_file_pattern("/big/%u/%5j[1].%N", {"u": "ada", "j": "42"}) == "/big/ada/00042[[]1].*"
     assert as_shell_word(quote("/it's/"), "$(a)%j", {"j": "$ID"}) == "'/it'\"'\"'s/''$(a)'$ID''"
+
+
+def test_a_field_of_any_width_is_padded_to_at_most_ten_digits():
+    pattern = f"%{'9' * 5000}j"
+    assert as_file_pattern(pattern, {"j": "42"}) == "0000000042"
+    assert "printf %010d $ID" in as_shell_word("", pattern, {"j": "$ID"})
+
+
+def test_directives_that_are_too_long_together_are_refused():
+    line = f"#SBATCH --comment={'a' * 40_000}\n"
+    assert "(--comment aaa" in translate(line)
+    with pytest.raises(GramError, match="longer than 64 KiB in all; shorten them") as caught:
+        translate(line * 2)
+    assert caught.value.offset == len(f"#!/bin/sh\n{line}")
+
+
+def test_a_control_character_in_a_directive_is_escaped_in_messages():
+    with pytest.raises(GramError, match=re.escape(r"-W a\x1b must be one NAME=VALUE")):
+        translate("#PBS -W a\x1b")
