@@ -13,7 +13,7 @@ def evaluate(
     """Return an expression's value. The keys of `my` and `target` must be in lower case."""
     try:
         return _AdEvaluator(my, target).value(tree)
-    except RecursionError:
+    except (RecursionError, TimeoutError):
         return ERROR
 
 

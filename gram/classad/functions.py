@@ -2,13 +2,17 @@
 
 import math
 import re
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from gram.classad.values import ERROR, UNDEFINED, Special, Value, binary, folded, to_int64
 
 MAX_TEXT_LENGTH = 1 << 20
+MAX_SEARCH_SECONDS = 0.5  # of CPU time, for one call of regexp
 
 _ERROR_FIRST, _UNDEFINED_FIRST = (ERROR, UNDEFINED), (UNDEFINED, ERROR)
 _LEADING_NUMBER = re.compile(r"\s*[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
@@ -59,8 +63,8 @@ def _rounded(rounding: Callable[[float], int]) -> Callable[[Value], Value]:
 def _strcat(*values: Value) -> Value:
     if special := next((value for value in values if isinstance(value, Special)), None):
         return special
-    text = "".join(map(as_text, values))
-    return text if len(text) <= MAX_TEXT_LENGTH else ERROR
+    texts = list(map(as_text, values))
+    return "".join(texts) if sum(map(len, texts)) <= MAX_TEXT_LENGTH else ERROR
 
 
 def _compare(key: Callable[[str], bytes], left: Value, right: Value) -> Value:
@@ -107,7 +111,30 @@ def _regexp(pattern: Value, text: Value, options: Value = "") -> Value:
     if not (isinstance(pattern, str) and isinstance(text, str) and isinstance(options, str)):
         return ERROR
     flags = sum({_REGEXP_FLAGS.get(letter, 0) for letter in options.lower()})
-    return bool(re.search(pattern, text, flags))
+    with _cpu_limit(MAX_SEARCH_SECONDS):  # A pattern such as (a+)+$ takes exponential time.
+        return bool(re.search(pattern, text, flags))
+
+
+@contextmanager
+def _cpu_limit(seconds: float) -> Iterator[None]:
+    """Raise `TimeoutError` in a block that computes for too long.
+
+    Only a signal can stop a search, so there is no limit outside the main thread.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def stop(*_: object) -> None:
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
 
 
 def _min_or_max(choose: Callable[[list[float]], float], items: Value) -> Value:

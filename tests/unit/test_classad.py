@@ -1,6 +1,8 @@
 """ClassAd expressions."""
 
 import re
+import signal
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -69,3 +71,20 @@ def test_any_text_has_a_value_or_an_error_with_a_hint(tokens):
         assert "; " in str(error)  # noqa: PT017
     else:
         assert value in (ERROR, UNDEFINED) or isinstance(value, int | float | str | tuple)
+
+
+def test_a_search_that_would_never_end_is_an_error():
+    assert evaluate_text(f'regexp("(a+)+$", "{"a" * 60}!")') is ERROR
+    assert evaluate_text('regexp("(a+)+$", "aaa")') is True
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+    assert signal.getsignal(signal.SIGVTALRM) is signal.SIG_DFL
+
+
+def test_a_text_that_is_too_long_is_never_built():
+    tree, machine = parse(f"strcat({', '.join('a' * 100)})"), {"a": "x" * (1 << 20)}
+    tracemalloc.start()
+    try:
+        assert evaluate(tree, {}, machine) is ERROR
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
