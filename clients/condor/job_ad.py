@@ -116,6 +116,8 @@ class JobAd:
                 texts[key] = commands.text(name)
         if (conditions := list(self._gpu_conditions())) and numbers["requestgpus"]:
             texts["requiregpus"] = " && ".join(conditions)
+            # The joined conditions are longer and deeper than the one that has been checked.
+            commands.read("require_gpus", lambda _: parse(texts["requiregpus"]))
         else:
             texts.pop("requiregpus", None)
         return texts
@@ -134,8 +136,8 @@ class JobAd:
 
 
 def _number(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal():
-        raise ValueError("must be a number, such as 7.5")
+    if not re.fullmatch(r"(?=\.?[0-9])[0-9]{,9}(?:\.[0-9]{,9})?", text):
+        raise ValueError("must be a number of at most 9 digits, such as 7.5")
     return float(text)
 
 
@@ -143,4 +145,4 @@ def _version(text: str) -> float:
     """Return a CUDA version in the form of its driver, in which 11.2 is 11020."""
     major, _, minor = text.partition(".")
     number = int(_number(text))
-    return number if number >= 1000 else int(major) * 1000 + int(minor or 0) * 10
+    return number if number >= 1000 else int(major or 0) * 1000 + int(minor or 0) * 10

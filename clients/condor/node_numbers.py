@@ -1,14 +1,26 @@
 """The replacement of `$(Node)` in a parallel job. A shell gives each process its own values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from shlex import quote
 
 from clients.condor.macros import NODE
 
+MAX_FILES = 10_000  # that `$(Node)` may give in one list
 
-def for_each_node(texts: Iterable[str], count: int) -> list[str]:
-    """Return the texts, with one for each node in place of a text that has `$(Node)`."""
-    each = (text.replace(NODE, str(node)) for text in texts for node in range(count))
+
+def for_each_node(texts: Sequence[str], count: int) -> list[str]:
+    """Return the texts, with one for each node in place of a text that has `$(Node)`.
+
+    Raises `ValueError`, whose message is meant to follow the name of the command with the texts.
+    """
+    if count * sum(NODE in text for text in texts) > MAX_FILES:
+        hint = "lower machine_count, or name a folder"
+        raise ValueError(f"gives more than {MAX_FILES:,} files with $(Node); {hint}")
+    each = (
+        text.replace(NODE, str(node))
+        for text in texts
+        for node in range(count if NODE in text else 1)
+    )
     return list(dict.fromkeys(each))
 
 

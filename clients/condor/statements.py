@@ -214,7 +214,11 @@ def _items(
     rows = _rows(queue, kind, text, folder)
     if kind == "matching":
         patterns, wanted = quoted(" ".join(rows)), (match[1] or "").lower()
-        if not (rows := _matches(rows, wanted, folder)):
+        try:
+            rows = _matches(rows, wanted, folder)
+        except RecursionError:
+            raise queue.line.error(f"{patterns} has too many levels; shorten it") from None
+        if not rows:
             what = {"files": "no file", "dirs": "no folder"}.get(wanted, "nothing")
             raise _NoMatch(queue.line.error(f"{what} matches {patterns}; correct the pattern"))
     chosen = slice(*(int(bound) if bound else None for bound in match.group(2, 3, 4)))

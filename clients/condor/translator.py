@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import stat
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -72,7 +73,7 @@ class JobTranslator:
 
     def bulk_request(self) -> BulkRequest:
         commands = self._commands
-        if self._checks_files and not self._directory.is_dir():
+        if self._checks_files and not os.path.isdir(self._directory):
             commands.refuse(
                 "initialdir", f"names {self._directory}, which is not a folder; create it"
             )
@@ -190,7 +191,10 @@ class JobTranslator:
         return f"[ -x {program} ] || chmod +x {program}; {code}" if self._sends_program else code
 
     def _listed_files(self, name: str) -> list[str]:
-        return node_numbers.for_each_node(self._commands.files(name), self._node_count)
+        try:
+            return node_numbers.for_each_node(self._commands.files(name), self._node_count)
+        except ValueError as error:
+            self._commands.refuse(name, error)
 
     def _environment(self) -> Iterator[Relation]:
         """Yield the file's variables, with those that HTCondor gives every job that it starts."""
@@ -307,11 +311,10 @@ class JobTranslator:
             if not self._is_fetched(name):
                 return None
             path = self._directory / commands.text(name)
-            if self._checks_files and (
-                path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
-            ):
+            if self._checks_files and not _is_writable_file(path):
                 commands.refuse(
-                    name, f"names {path}, which cannot be written here; check its folder"
+                    name,
+                    f"names {path}, which cannot be written here; check its folder and its name",
                 )
             return str(path)
 
@@ -342,6 +345,15 @@ class JobTranslator:
                 own = {Path(path).name: path for path in self._listed_files(name)}
                 names, remaps = list(dict.fromkeys([*names, *own])), own | remaps
         return plan.with_submit_file_names(names if is_listed else None, remaps)
+
+
+def _is_writable_file(path: Path) -> bool:
+    try:
+        return not stat.S_ISDIR(path.stat().st_mode) and os.access(path, os.W_OK)
+    except FileNotFoundError:
+        return os.access(path.parent, os.W_OK)
+    except OSError:  # The name may be too long, or its folder may be closed or be a file.
+        return False
 
 
 def _site_url(url: str) -> str:

@@ -275,3 +275,8 @@ def test_the_nodes_of_splices_count_towards_the_limit(monkeypatch):
         "p.dag:2: a workflow has at most 3"
         in refusal(graph_of, "SPLICE L p.dag\nSPLICE R p.dag")[1]
     )
+
+
+def test_a_letter_that_only_resembles_one_of_dir_is_refused():
+    assert "write JOB NAME FILE [DIR FOLDER]" in refusal(graph_of, "JOB A a.sub D\u0130R dir")[1]
+    assert graph_of("JOB A a.sub dIr dir").nodes["A"].folder == Path("dir")

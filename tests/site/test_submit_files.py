@@ -195,6 +195,17 @@ def test_ignored_commands_cause_a_warning(site):
         ("periodic_hold = MemoryUsage > 2", ':2: periodic_hold names "memoryusage"'),
         ("+Big = DiskSize > 2\n+PeriodicRemove = Big", ':2: +big names "disksize"'),
         ("gpus_minimum_capability = high", "must be a number"),
+        (f"cuda_version = {'9' * 400}", ":2: cuda_version must be a number of at most 9 digits"),
+        (f"require_gpus = {'(' * 32}1{')' * 32}\nrequest_gpus = 1", ":2: require_gpus nests"),
+        (f"initialdir = {'a' * 400}", "is not a folder; create it"),
+        (f"output = {'a' * 400}", "cannot be written here"),
+        ("log = /etc/passwd/log", "cannot be written here"),
+        ("input = a\x1bb", r"a\x1bb, which cannot be read here"),
+        (f"queue matching {'*/' * 5000}", "has too many levels; shorten it"),
+        (
+            "transfer_output_files = o$(Node)\nuniverse = parallel\nmachine_count = 1e12",
+            ":2: transfer_output_files gives more than 10,000 files with $(Node); lower",
+        ),
         ("environment=\u201cA=1 B=2\u201d", ":2: environment has the typographic quote \u201c"),
         ('arguments = "-m \u2018a b\u2019"', ":2: arguments has the typographic quote \u2018"),
         ("transfer_input_files = /etc/passwd, /usr/bin/passwd", "arrive under one name"),
@@ -348,3 +359,10 @@ def test_a_submit_file_can_name_its_own_site_and_supports_a_dry_run(site):
     assert "dry run" in site.gramway("submit", "-x", "(dry_run=yes)", "-f", "job.sub").stderr
     assert site.gramway("run", "-f", "job.sub", env={"GRAMWAY_SITE": ""}).stderr == ""
     assert Path("out").read_text() == "\n"
+
+
+@pytest.mark.parametrize("count", ["-1", "1e12"])
+def test_a_file_without_a_node_number_is_sent_once_for_any_machine_count(count):
+    Path("in").touch()
+    (order,) = orders(f"{START}machine_count = {count}\ntransfer_input_files = in\nqueue")
+    assert fields_of_order(order)["inputs"] == [Path("in").absolute()]

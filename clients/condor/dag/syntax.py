@@ -20,7 +20,8 @@ PATH = r"""(?:"[^"]+"|'[^']+'|[^\s"']\S*)"""
 VARIABLE = r'\s*(\+?[\w.]+)\s*=\s*"((?:[^"\\]|\\.)*+)"'
 
 _NUMBER = r"[-+]?\d{1,9}"
-_NODE = rf"(\S+)\s+({PATH})((?:\s+(?:DIR\s+{PATH}|NOOP|DONE))*+)"
+# Without `?a`, a dotted capital I would match the I of DIR.
+_NODE = rf"(\S+)\s+({PATH})((?:\s+(?:(?a:DIR)\s+{PATH}|NOOP|DONE))*+)"
 _NODE_USAGE = "NAME FILE [DIR FOLDER] [NOOP]"
 _FILE = rf"({PATH})", "FILE"
 _INLINE = re.compile(r"(\S+?)\s*(\{|@=\s*\w+)")
