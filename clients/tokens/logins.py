@@ -3,10 +3,12 @@
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 from clients.state import make_state_folder, state_folder
@@ -14,6 +16,7 @@ from gram.errors import Code, GramError
 from gsi.credential import read_secret
 from gsi.errors import GsiError
 from gsi.files import write_durably
+from gsi.tokens import SYNTAX
 
 FORMAT = 1
 FOLDER_NAME = "logins"
@@ -60,13 +63,12 @@ class LoginFile:
             saved = json.loads(read_secret(self.path))
             if saved["format"] != FORMAT:
                 raise GsiError(f"{self.path} is from another version of gramway; upgrade gramway")
-            session = saved["session"] and Session(**saved["session"])
-            return SavedLogin(session, tuple(saved["allowed_audiences"]))
+            return _login_in(saved)
         except FileNotFoundError:
             return SavedLogin()
         except GsiError as error:
             message = str(error)
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is damaged"
             message = f"cannot use {self.path}: {cause}; run gramway logout {self.address}"
         raise GramError(Code.NOT_AUTHORIZED, message)
@@ -88,3 +90,21 @@ class LoginFile:
         """Replace the file. Call this inside `locked`."""
         data = json.dumps({"format": FORMAT, **asdict(login)}).encode()
         write_durably(self.path, data, new_mode=0o600)
+
+
+def _login_in(saved: dict[str, Any]) -> SavedLogin:
+    """Return the login in a file's JSON. Raises `TypeError` or `ValueError` if it is damaged."""
+    audiences = saved["allowed_audiences"]
+    if not (isinstance(audiences, list) and all(isinstance(name, str) for name in audiences)):
+        raise TypeError
+    if not saved["session"]:
+        return SavedLogin(None, tuple(audiences))
+    session = Session(**saved["session"])
+    # The endpoints are as the issuer gave them, and each request checks its own.
+    texts = session.issuer, session.client_id, session.audience, session.refresh_token
+    are_texts = all(isinstance(text, str) and text.isprintable() for text in texts)
+    times = session.expires_at, session.refresh_at
+    are_times = all(isinstance(time, int | float) for time in times)
+    if not (are_texts and are_times and re.fullmatch(f"(?:{SYNTAX})?", session.access_token)):
+        raise ValueError
+    return SavedLogin(session, tuple(audiences))

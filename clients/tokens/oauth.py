@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from clients.tokens.logins import Session
 from gsi import tokens
+from gsi.errors import GsiError
 from gsi.issuers import Document, IssuerClient, IssuerError, IssuerRefusal
 
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 _POLL_SECONDS, _CODE_SECONDS, _TOKEN_SECONDS = 5, 600, 300  # if the issuer names none
 _LONGEST_MARGIN_SECONDS = 300
+_LONGEST_LOGIN_SECONDS = 24 * 3600
 _USER_ERRORS = {
     "access_denied": "the login was refused in the browser; run gramway login to try again",
     "expired_token": "the code expired before it was confirmed; run gramway login again",
@@ -45,12 +47,14 @@ def device_login(
 
 
 def _await_user(issuer: IssuerClient, session: Session, offer: Document) -> Document:
-    form = _form(session, grant_type=_DEVICE_GRANT, device_code=str(offer.get("device_code")))
+    code = _text_in(offer, "device_code", session)
+    form = _form(session, grant_type=_DEVICE_GRANT, device_code=code)
     interval = _seconds_in(offer, "interval", _POLL_SECONDS)
-    deadline = time.monotonic() + _seconds_in(offer, "expires_in", _CODE_SECONDS)
+    lifetime = min(_seconds_in(offer, "expires_in", _CODE_SECONDS), _LONGEST_LOGIN_SECONDS)
+    deadline = time.monotonic() + lifetime
     error = IssuerError(_USER_ERRORS["expired_token"])
     while time.monotonic() < deadline:
-        time.sleep(interval)
+        time.sleep(min(interval, lifetime))
         try:
             return issuer.request(session.token_endpoint, form)
         except IssuerRefusal as refusal:
@@ -93,14 +97,26 @@ def _with_tokens(session: Session, response: Document) -> Session:
     if not (isinstance(token, str) and tokens.claims_in(token)):
         problem = f"{session.issuer} gave no JSON Web Token for {session.audience}"
         raise IssuerError(f"{problem}; tell the site's admin")
+    try:
+        token = tokens.checked_token(token, f"the response of {session.issuer}")
+    except GsiError as error:
+        raise IssuerError(str(error)) from None
     seconds, now = _seconds_in(response, "expires_in", _TOKEN_SECONDS), time.time()
     return replace(
         session,
-        access_token=tokens.checked_token(token, f"the response of {session.issuer}"),
-        refresh_token=str(response.get("refresh_token") or session.refresh_token),
+        access_token=token,
+        refresh_token=_text_in(response, "refresh_token", session) or session.refresh_token,
         expires_at=now + seconds,
         refresh_at=now + seconds - min(seconds / 2, _LONGEST_MARGIN_SECONDS),
     )
+
+
+def _text_in(response: Document, name: str, session: Session) -> str:
+    """Return a value that is to be sent back to the issuer, or "" if it is missing."""
+    if not (text := str(response.get(name) or "")).isprintable():
+        problem = f"{session.issuer} gave a {name} that is not printable text"
+        raise IssuerError(f"{problem}; tell the issuer's admin")
+    return text
 
 
 def _seconds_in(response: Document, name: str, default: float) -> float:

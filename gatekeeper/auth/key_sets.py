@@ -28,7 +28,8 @@ def usable_keys(key_set: object) -> Keys:
             is_strong = (key.key_type, key.algorithm_name) == ("EC", "ES256") or (
                 key.key_type == "RSA" and key.key.key_size >= KEY_BITS
             )
-            if is_strong and key.algorithm_name in ALGORITHMS and entry.get("use", "sig") == "sig":
+            may_sign = key.algorithm_name in ALGORITHMS and entry.get("use", "sig") == "sig"
+            if is_strong and may_sign and isinstance(entry["kid"], str):
                 keys[entry["kid"]] = key
     if not keys:
         raise ValueError(f'there is no public key for {" or ".join(ALGORITHMS)} with a "kid"')

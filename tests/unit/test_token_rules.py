@@ -163,6 +163,7 @@ def test_weak_secret_and_encrypting_keys_are_never_used():
     short, good = json.loads(issuer.key_set())["keys"]
     secret = {"kty": "oct", "kid": "secret", "k": "c2VjcmV0"}
     others = [short, secret, good | {"kid": "enc", "use": "enc"}, good | {"kid": []}, 7, {}]
+    others += [good | {"kid": 7}, good | {"kid": None}]
     assert list(usable_keys({"keys": [*others, good]})) == ["k1"]
     assert isinstance(usable_keys({"keys": [good]})["k1"].key, ec.EllipticCurvePublicKey)
     with pytest.raises(ValueError, match="no public key"):
