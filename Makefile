@@ -57,7 +57,7 @@ crashes: $(VENV)/installed
 
 FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/installed-fuzz
-	for target in rsl gram gsi; do \
+	for target in rsl gram gsi batch submit tokens; do \
 	  $(BIN)/python -m bench.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 clean:
