@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Concatenate, ParamSpec
 
+from twisted.internet.defer import gatherResults
+
 from gatekeeper.auth.principal import Principal
 from gatekeeper.auth.rights import Right
 from gatekeeper.coallocation.leases import Leases
@@ -21,19 +23,19 @@ from gatekeeper.jobs import commits
 from gatekeeper.jobs.admission import placeholder_job
 from gatekeeper.jobs.callbacks import Callbacks
 from gatekeeper.jobs.contact_ports import ContactPorts
-from gatekeeper.jobs.guard import Guard
+from gatekeeper.jobs.guard import Guard, check_right
 from gatekeeper.jobs.intake import Intake
 from gatekeeper.jobs.orders import Orders
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.connection import Connection
-from gatekeeper.net.reactor import Reactor, in_turns
+from gatekeeper.net.reactor import Reactor, start_in_turns
 from gatekeeper.net.waiters import Waiters
 from gatekeeper.polling.progress_poller import FRESH_SECONDS, ProgressPoller
 from gatekeeper.store.callback_rows import Callback
 from gatekeeper.store.job_rows import NoSuchJob
-from gatekeeper.store.store import Store
+from gatekeeper.store.store import Position, Store
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest
@@ -214,9 +216,12 @@ class JobService:
     async def cancel(self, job: Job) -> None:
         await self.orders.stop(job, controls.cancel)
 
-    async def cancel_many(self, principal: Principal, job_ids: list[int]) -> list[str]:
-        """Cancel jobs, and return the contacts of those that have ended by it within a time.
+    async def cancel_many(
+        self, principal: Principal, before: Position | None, limit: int
+    ) -> tuple[list[str], Position | None]:
+        """Cancel the principal's newest unfinished jobs, and wait a short time for their ends.
 
+        Return the contacts of those that have ended, and the position from which to go on.
         A job that may not be cancelled is left out, and `cancel` gives the reason.
         """
 
@@ -228,9 +233,15 @@ class JobService:
                     return await self.store.change(job_id, controls.cancel)
             return None
 
-        jobs = await in_turns(self.reactor, map(store_cancel, job_ids))
-        ended = await self.orders.await_ends(filter(None, jobs))
-        return [job.spec.contact for job in ended if job.state is State.FAILED]
+        # A job's own proxy may cancel a job that it knows, but may not find the owner's others.
+        check_right(principal, Right.CANCEL)
+        async with self.guard.on_site(principal, Right.FOLLOW):
+            positions = self.store.unfinished_jobs(principal.identity, before, limit)
+            cancels = (store_cancel(job_id) for _, job_id in positions)
+            jobs = await gatherResults(await start_in_turns(self.reactor, cancels))
+            ended = await self.orders.await_ends(filter(None, jobs))
+        contacts = [job.spec.contact for job in ended if job.state is State.FAILED]
+        return contacts, positions[-1] if len(positions) == limit else None
 
     @_needs(Right.CLEAN)
     async def clean(self, job: Job) -> None:

@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from twisted.internet.defer import Deferred, gatherResults
+from twisted.internet.defer import Deferred
 from twisted.internet.task import deferLater
 from twisted.internet.threads import deferToThreadPool
 from twisted.python.failure import Failure
@@ -40,8 +40,10 @@ async def pause(reactor: Reactor, seconds: float) -> None:
     await deferLater(reactor, seconds)
 
 
-async def in_turns(reactor: Reactor, works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run coroutines at the same time, and return their results.
+async def start_in_turns(
+    reactor: Reactor, works: Iterable[Coroutine[Any, Any, T]]
+) -> list[Deferred[T]]:
+    """Start coroutines that then run at the same time.
 
     The reactor gets a turn after each slice of time, so other clients need not wait for them all.
     """
@@ -51,8 +53,7 @@ async def in_turns(reactor: Reactor, works: Iterable[Coroutine[Any, Any, T]]) ->
         if reactor.seconds() >= turn_ends_at:
             await pause(reactor, 0)
             turn_ends_at = reactor.seconds() + _TURN_SECONDS
-    results: list[T] = await gatherResults(started, consumeErrors=True)
-    return results
+    return started
 
 
 async def in_thread(reactor: Reactor, work: Callable[[], T]) -> T:

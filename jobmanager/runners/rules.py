@@ -18,6 +18,7 @@ from jobmanager.model.reports import Report
 
 _SIGNALS = range(129, 160)  # the exit codes that a shell gives for a signal
 _LONGEST_PAUSE_SECONDS = 60  # which is also how often HTCondor applies the rules
+_SEARCH_SECONDS = 2.0  # the CPU time for working out when a rule will apply
 _LOOK_AHEAD_SECONDS = 4 * 3600
 
 
@@ -71,8 +72,10 @@ class Rules:
             return self._now
         texts = *self._texts.values(), *self._description.restarts.rules.ad.values()
         uses_time = "time" in " ".join(texts).lower()  # in the name of an attribute, or as time()
-        early, late = 0.0, 0.0
+        early, late, give_up_at = 0.0, 0.0, time.process_time() + _SEARCH_SECONDS
         while not any(self._true_at(self._now + late)):
+            if time.process_time() > give_up_at:  # A slow rule is polled instead.
+                return self._now + _LONGEST_PAUSE_SECONDS
             if late > (_LOOK_AHEAD_SECONDS if uses_time else _LONGEST_PAUSE_SECONDS):
                 return self._now + late if uses_time else None
             early, late = late, late + min(1 + late / 20, _LONGEST_PAUSE_SECONDS)

@@ -144,8 +144,7 @@ def make_pipes(workspace: Workspace) -> None:
 
 def await_relays(workspace: Workspace) -> None:
     """Wait until the relays of a script that has ended on this host have written their output."""
-    if _pipes(workspace) and _leaves_relays_to_manager(workspace):
-        await_writers(workspace.folder / _RELAYING, _RELAY_SECONDS)
+    await_writers(workspace.folder / _RELAYING, _RELAY_SECONDS)
 
 
 def _leaves_relays_to_manager(workspace: Workspace) -> bool:

@@ -17,6 +17,7 @@ from support.rsl import sh
 
 SLOW_IMPORTS = [
     *("twisted", "paramiko", "pyparsing", "jsonschema", "psutil", "asyncio", "ssl", "sqlite3"),
+    *("h11", "http", "encodings.idna", "gass.storage"),
     *("logging", "subprocess", "ctypes", "xml", "difflib", "concurrent"),
     *(
         "adapters",
@@ -51,6 +52,9 @@ def test_commands_import_no_slow_modules(site):
             command
         )
     assert "OpenSSL" not in imports_of(site, "gramway", "--help")
+    for command in (["status", str(job)], ["jobs"]):
+        unneeded = {*SLOW_IMPORTS, "rsl.tree", "ply", "clients.jobs.submission"}
+        assert not imports_of(site, "gramway", *command) & unneeded, command
 
 
 def manager_of_a_job(site, user="user"):
@@ -73,6 +77,20 @@ def test_a_manager_is_reused_only_for_jobs_of_the_same_owner(new_site):
         eventually(lambda manager=manager: is_gone(manager.pid) or not manager.children())
         manager.kill()
     assert site.finish(sh("exit 3")).exit_code == 3
+
+
+def test_one_manager_reads_an_owner_s_output_and_files_again_and_again(new_site):
+    site = new_site(LONG_IDLE_TIME)
+    with site.connect() as client:
+        job = client.submit(sh("echo out; echo text >file", "(directory=$(FRESH_DIRECTORY))"))
+        job.wait()
+        eventually(lambda: not (site.settings.jobs_folder / job.id / "script").exists())
+        job.status()
+        before = {manager.pid for manager in site.managers()}
+        for _ in range(5):
+            assert (job.output(), b"".join(job.read("file"))) == (b"out\n", b"text\n")
+        assert {manager.pid for manager in site.managers()} == before
+        assert client.submit(sh("exit 3")).wait().exit_code == 3
 
 
 def test_a_site_can_have_a_new_manager_for_each_job(new_site):

@@ -44,11 +44,8 @@ class JobRoutes:
         request.exchange.respond(200, {"jobs": self._as_json(shown), "next": next_page})
 
     async def cancel_many(self, request: RouteRequest) -> None:
-        principal, page = request.principal, _page_in(request)
-        positions = self.jobs.store.unfinished_jobs(principal.identity, page, MAX_PAGE)
-        contacts = await self.jobs.cancel_many(principal, [job_id for _, job_id in positions])
-        next_page = _as_page(*positions[-1]) if len(positions) == MAX_PAGE else None
-        request.exchange.respond(200, {"cancelled": contacts, "next": next_page})
+        contacts, last = await self.jobs.cancel_many(request.principal, _page_in(request), MAX_PAGE)
+        request.exchange.respond(200, {"cancelled": contacts, "next": last and _as_page(*last)})
 
     async def wait(self, request: RouteRequest) -> Job:
         return await self.jobs.wait(

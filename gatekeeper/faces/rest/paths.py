@@ -42,7 +42,8 @@ _OPERATIONS = {
     "POST /v1/cancellations": (
         "cancel_many",
         "Cancel your newest 1,000 jobs that have not ended, and wait a short time for their ends. "
-        "To cancel all, repeat this with each response's `next` as the `page`.",
+        "To cancel all, repeat this with each response's `next` as the `page`. A token also needs "
+        "the scope to cancel a job.",
     ),
     "GET /v1/events": (
         "events",
@@ -139,12 +140,12 @@ _NEED_PROXY = ("offer", "delegate", "renew")
 _RIGHTS = {
     **dict.fromkeys(["describe", "status", "wait"], Right.STATUS),
     **dict.fromkeys(["site", "info"], Right.ASK),
-    **dict.fromkeys(["list_jobs", "events", "request"], Right.FOLLOW),
+    **dict.fromkeys(["list_jobs", "events", "request", "cancel_many"], Right.FOLLOW),
     **dict.fromkeys(["stdout", "stderr", "collect", "list_cache"], Right.OUTPUT),
     **dict.fromkeys(["read_file", "list_folder", "read_results"], Right.OUTPUT),
     **dict.fromkeys(["list_tasks", "read_task_results"], Right.OUTPUT),
     **dict.fromkeys(["submit", "submit_many", "offer", "delegate", "relay"], Right.SUBMIT),
-    **dict.fromkeys(["cancel", "cancel_many"], Right.CANCEL),
+    "cancel": Right.CANCEL,
     "clean": Right.CLEAN,
     "collect_results": Right.COLLECT,
 }

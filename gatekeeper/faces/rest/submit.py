@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import starmap
 
-from twisted.internet.defer import DeferredLock
+from twisted.internet.defer import DeferredLock, gatherResults
 
 from adapters.units import batches
 from gatekeeper.auth.delegations import Delegations, kind_of
@@ -12,7 +12,7 @@ from gatekeeper.auth.principal import Principal
 from gatekeeper.auth.rights import Right
 from gatekeeper.faces.rest.api import RouteRequest, error_json
 from gatekeeper.jobs.service import JobService
-from gatekeeper.net.reactor import in_turns
+from gatekeeper.net.reactor import start_in_turns
 from gram.contacts import DEFAULT_SERVICE
 from gram.errors import Code, GramError
 from gram.job_json import Json, format_iso_time
@@ -72,7 +72,8 @@ class SubmitRoutes:
         pairs = list(zip(await self._with_proxies(request.principal, jobs), jobs, strict=True))
         for batch in batches(pairs, _COMMITTED_TOGETHER):
             async with self._locks[request.principal.identity]:
-                results += await in_turns(self.jobs.reactor, starmap(result, batch))
+                started = await start_in_turns(self.jobs.reactor, starmap(result, batch))
+            results += await gatherResults(started)
         request.exchange.respond(200, {"results": results})
 
     async def _with_proxies(self, principal: Principal, jobs: list[Json]) -> list[Principal]:
