@@ -6,6 +6,7 @@ whatever happens to its parent and its environment, and one system call reads it
 """
 
 import fcntl
+import json
 import math
 import os
 import re
@@ -15,20 +16,25 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from adapters.descriptors import readable
 from common import linux
+from common.retry import Backoff, retry
 
 VARIABLE = "GRAMWAY_JOB_ID"  # the mark that is used if the limit on file locks is already set
 
 _NO_MARK = resource.RLIM_INFINITY
-_END = "\nend"  # A scan that lacks this was cut short by a full disk.
+_TURN_SECONDS, _TURN_BACKOFF = 1.0, Backoff(0.001, 0.01)  # After this, a caller scans alone.
+_END = b"\nend"  # A scan that lacks this was cut short by a full disk.
 _RESCAN_SECONDS = 0.5  # an ordinary user gets no event when a process is created
 _KILL_SECONDS = 30.0  # after this, a process is stuck in the kernel and will die when it can
 
+# Each process has its session with it, if that whole session is the job's.
+_Members = list[tuple[int, int | None]]
 Finder = Callable[[], Iterable[psutil.Process]]
 
 
@@ -48,25 +54,18 @@ def of_job(job_id: int, jobs_folder: Path | None = None) -> list[psutil.Process]
 
     The callers that give the same `jobs_folder` at the same time share one scan of all processes.
     """
-    table = _shared_scan(jobs_folder) if jobs_folder else _scan()
-    line = table.partition(f"\n{job_id} ")[2].partition("\n")[0]
     processes = []
-    for pid, _, session in (word.partition("/") for word in line.split()):
+    for pid, session in _shared_scan(job_id, jobs_folder) if jobs_folder else _scan()[job_id]:
         with suppress(OSError, psutil.Error):
             # Check again with the process object, since the pid may have been reused.
-            process = psutil.Process(int(pid))
-            is_in_session = str(os.getsid(process.pid)) == session
-            if process.pid != os.getpid() and (is_in_session or _has_mark(process.pid, job_id)):
+            process = psutil.Process(pid)
+            if pid != os.getpid() and (os.getsid(pid) == session or _has_mark(pid, job_id)):
                 processes.append(process)
     return processes
 
 
-def _scan() -> str:
-    """Return a line for each job: its id, and PID/SESSION for each of its processes.
-
-    A session whose leader is alive and unmarked is not the job's, so only its marked processes
-    count, and they are given without it.
-    """
+def _scan() -> defaultdict[int, _Members]:
+    """Return the processes of every job, by the job's id."""
     read_mark = linux.lock_limit if _can_mark() else _variable_of
     sessions = defaultdict[int, dict[int, int]](dict)  # the mark of each process in each session
     for pid in linux.process_ids():
@@ -76,33 +75,39 @@ def _scan() -> str:
             members[pid] = read_mark(pid)
         except (OSError, psutil.Error):
             continue
-    words = defaultdict[int, list[str]](list)
+    jobs = defaultdict[int, _Members](list)
     for leader, marks in sessions.items():
         for mark in set(marks.values()) - {_NO_MARK}:
             if marks.get(leader) == mark or _has_ended(leader):
-                words[mark] += (f"{pid}/{leader}" for pid in marks)
-            else:
-                words[mark] += (f"{pid}/" for pid in marks if marks[pid] == mark)
-    return "".join(f"\n{mark} {' '.join(pids)}" for mark, pids in words.items()) + _END
+                jobs[mark] += ((pid, leader) for pid in marks)
+            else:  # A session whose leader is alive and unmarked is not the job's.
+                jobs[mark] += ((pid, None) for pid in marks if marks[pid] == mark)
+    return jobs
 
 
-def _shared_scan(folder: Path) -> str:
-    """Return a scan that began after this call, and that other callers may use too.
+def _shared_scan(job_id: int, folder: Path) -> _Members:
+    """Return a job's processes from a scan that began after this call, and that others may use.
 
     Each caller opens a file, and waits for its turn. The first removes the file's name, scans, and
     writes the result there. So all who can read that result had asked before the scan began.
     """
-    path, table = folder / f".scan-{linux.boot_id()}", ""
-    with suppress(OSError), ExitStack() as stack:
+    path = folder / f".scan-{linux.boot_id()}"
+    with suppress(OSError, ValueError), ExitStack() as stack:
         stack.callback(os.close, turn := os.open(folder, os.O_RDONLY))
         shared = stack.enter_context(path.open("a+b", buffering=0))
-        fcntl.flock(turn, fcntl.LOCK_EX)
+        lock = partial(fcntl.flock, turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        retry(lock, lambda error: isinstance(error, BlockingIOError), _TURN_SECONDS, _TURN_BACKOFF)
         shared.seek(0)
-        if (written := shared.read().decode(errors="replace")).endswith(_END):
-            return written
+        if not os.fstat(shared.fileno()).st_nlink and (text := shared.read()).endswith(_END):
+            line = re.search(rb"\n%d (.*)" % job_id, text)  # Parsing all would cost half a scan.
+            return json.loads(line[1]) if line else []
         path.unlink(missing_ok=True)
-        shared.write((table := _scan()).encode())
-    return table or _scan()
+        jobs = _scan()
+        lines = (f"\n{mark} {json.dumps(members)}" for mark, members in jobs.items())
+        shared.truncate(0)
+        shared.write("".join(lines).encode() + _END)
+        return jobs[job_id]
+    return _scan()[job_id]
 
 
 def session_leader(job_id: int, pid: int) -> psutil.Process | None:

@@ -7,7 +7,7 @@ If killed:  the job keeps running, and the gatekeeper asks for another manager.
 
 When the job only has to wait, the manager returns it to the gatekeeper. If the job has left no
 thread or open file, the manager then offers to do other work for the same owner, and so it does
-after a short action. It exits when the gatekeeper's socket closes.
+after a frequent action. It exits when the gatekeeper's socket closes.
 """
 
 import importlib
@@ -38,7 +38,7 @@ from jobmanager.actions.scheduler_queries import describe_service, find_home, po
 from jobmanager.link import ExitManager, Link, StartWaiting
 from jobmanager.manager import Manager
 from jobmanager.model.copying import replace
-from jobmanager.model.protocol import SHORT_ACTIONS, Action, Outcome, Wait
+from jobmanager.model.protocol import FREQUENT_ACTIONS, Action, Outcome, Wait
 from jobmanager.runners.scheduler import refusal_as_failure
 from jobmanager.workspace.checks import check_dry_run
 from jobmanager.workspace.file_watcher import FileWatcher
@@ -76,7 +76,7 @@ def _do_assignment(link: Link) -> bool:
         _POLLS[action](link, **link.assignment.options)
     elif not _run_action(link):
         return False
-    return action in SHORT_ACTIONS and _send_wait(link, Wait(link.job.revision))
+    return action in FREQUENT_ACTIONS and _send_wait(link, Wait(link.job.revision))
 
 
 def _send_wait(link: Link, wait: Wait, watched: int | None = None) -> bool:

@@ -33,7 +33,7 @@ def jobs_at(api: HttpsClient, limit: int | None = None, **filters: object) -> It
 
 
 def cancel_jobs_at(api: HttpsClient) -> Iterator[str]:
-    """Cancel all of the user's jobs. Yield the contact of each, unless it is slow to end."""
+    """Cancel all of the user's jobs. Yield the contact of each, though it may not have ended."""
     page = None
     while True:
         response = api.call("POST", "/cancellations", page=page)

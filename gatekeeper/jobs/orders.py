@@ -68,18 +68,14 @@ class Orders:
         controls.check_ended(job)
         await self.wait_until(job.id, lambda job: not job.needs_manager)
 
-    async def await_ends(self, jobs: Iterable[Job]) -> list[Job]:
-        """Wait for jobs that are being stopped, and return those that end before the time-out."""
-        now, ended = self.changes.reactor.seconds, []
+    async def await_ends(self, jobs: Iterable[Job]) -> None:
+        """Wait for jobs that are being stopped, with one time-out for them all."""
+        now = self.changes.reactor.seconds
         deadline = now() + _TIMEOUT_SECONDS + self.settings.cancel_grace_seconds
         for job in jobs:
-            latest = job if job.state.is_final else self.store.job(job.id)
-            is_reachable = job.id not in self.managers.unreachable_jobs
-            while is_reachable and not latest.state.is_final and now() < deadline:
-                latest = await self.changes.wait(job.id, deadline - now()) or latest
-            if latest.state.is_final:
-                ended.append(latest)
-        return ended
+            if not (job.state.is_final or job.id in self.managers.unreachable_jobs):
+                while not self.store.job(job.id).state.is_final and now() < deadline:
+                    await self.changes.wait(job.id, deadline - now())
 
     async def wait_until(self, job_id: int, is_done: Condition, extra_seconds: float = 0) -> bool:
         """Wait until a job meets a condition. Return False if the wait times out."""

@@ -34,6 +34,7 @@ from gatekeeper.net.reactor import Reactor, start_in_turns
 from gatekeeper.net.waiters import Waiters
 from gatekeeper.polling.progress_poller import FRESH_SECONDS, ProgressPoller
 from gatekeeper.store.callback_rows import Callback
+from gatekeeper.store.errors import as_gram_errors
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Position, Store
 from gram.errors import Code, GramError
@@ -219,29 +220,34 @@ class JobService:
     async def cancel_many(
         self, principal: Principal, before: Position | None, limit: int
     ) -> tuple[list[str], Position | None]:
-        """Cancel the principal's newest unfinished jobs, and wait a short time for their ends.
+        """Cancel the principal's newest unfinished jobs. After the oldest, wait for their ends.
 
-        Return the contacts of those that have ended, and the position from which to go on.
+        Return the contacts of the cancelled jobs, and the position from which to go on.
         A job that may not be cancelled is left out, and `cancel` gives the reason.
         """
 
         async def store_cancel(job_id: int) -> Job | None:
             # Each job has its own line in the audit log.
-            own = replace(principal, audit_entry=replace(principal.audit_entry, action="cancel"))
+            entry = replace(principal.audit_entry, action="cancel", is_recorded=False)
+            own = replace(principal, audit_entry=entry)
             with suppress(GramError):
                 async with self.guard.on_job(own, Right.CANCEL, job_id):
                     return await self.store.change(job_id, controls.cancel)
             return None
 
         # A job's own proxy may cancel a job that it knows, but may not find the owner's others.
-        check_right(principal, Right.CANCEL)
-        async with self.guard.on_site(principal, Right.FOLLOW):
-            positions = self.store.unfinished_jobs(principal.identity, before, limit)
-            cancels = (store_cancel(job_id) for _, job_id in positions)
-            jobs = await gatherResults(await start_in_turns(self.reactor, cancels))
-            ended = await self.orders.await_ends(filter(None, jobs))
-        contacts = [job.spec.contact for job in ended if job.state is State.FAILED]
-        return contacts, positions[-1] if len(positions) == limit else None
+        with self.guard.audit.recording(principal.audit_entry):
+            check_right(principal, Right.CANCEL)
+            self.guard.check_site(principal, Right.FOLLOW)
+        with as_gram_errors():
+            positions = self.store.unfinished_jobs(principal.identity, before, limit + 1)
+            cancels = (store_cancel(job_id) for _, job_id in positions[:limit])
+            stored = await gatherResults(await start_in_turns(self.reactor, cancels))
+            jobs = [job for job in stored if job and job.status.failure_code]
+            last = positions[limit - 1] if positions[limit:] else None
+            if not last:
+                await self.orders.await_ends(jobs)
+        return [job.spec.contact for job in jobs], last
 
     @_needs(Right.CLEAN)
     async def clean(self, job: Job) -> None:

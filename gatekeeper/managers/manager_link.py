@@ -70,7 +70,7 @@ class ManagerLink(Connection):
         return data
 
     async def await_release(self) -> None:
-        """Wait until a manager that has finished a short action says whether it is free."""
+        """Wait until a manager that has finished a frequent action says whether it is free."""
         with suppress(ConnectionError, ValueError):
             message = await self.message()
             self.is_free = isinstance(message, Wait) and message.is_free

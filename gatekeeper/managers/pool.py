@@ -30,7 +30,7 @@ from jobmanager.model.controls import check_single
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import (
-    SHORT_ACTIONS,
+    FREQUENT_ACTIONS,
     Action,
     Assignment,
     Observation,
@@ -127,7 +127,7 @@ class Managers:
                         continue  # The manager has died, and no data has passed yet.
                     raise
                 yield link
-                if action in SHORT_ACTIONS and link.has_finished:
+                if action in FREQUENT_ACTIONS and link.has_finished:
                     await link.await_release()
                 return
 
@@ -169,7 +169,7 @@ class Managers:
                     if not isinstance(message, Observation):
                         break
                     updates[ids[message.index]] = message
-                if action in SHORT_ACTIONS:
+                if action in FREQUENT_ACTIONS:
                     await link.await_release()
             finally:
                 self._idle.keep_or_close(link)
@@ -183,7 +183,7 @@ class Managers:
         self, action: Action, job: Job, rsl: str | None, options: _Options, may_stay: bool = False
     ) -> ManagerLink:
         """Give an action to a manager, outside any quota. The caller must close the link."""
-        link = self._idle.take(job) if action in (Action.MANAGE, *SHORT_ACTIONS) else None
+        link = self._idle.take(job) if action in (Action.MANAGE, *FREQUENT_ACTIONS) else None
         if not link:
             with await self.launcher.fork_manager(job.spec.account) as connection:
                 link = ManagerLink(self.reactor, connection)

@@ -4,7 +4,7 @@ Starting all their managers would finish no job sooner, and would slow down othe
 So only a few managers are starting for each owner, and the other jobs wait here as ids. A manager
 counts as starting only briefly. One that runs longer is waiting, and uses no processor.
 
-An owner who submits jobs faster than they can start gets only one manager meanwhile. So the
+While an owner submits jobs faster than they can start, only one of them starts at a time. So the
 burst is soon on disk, its client can leave, and other users' jobs find a free processor.
 """
 

@@ -306,5 +306,6 @@ MIGRATIONS = [
     ALTER TABLE jobs ADD earlier_usage TEXT NOT NULL DEFAULT '';
     ALTER TABLE jobs ADD rule_state TEXT NOT NULL DEFAULT ''
     """,
-    "ALTER TABLE jobs ADD keeps_log INTEGER NOT NULL DEFAULT 0",
+    # An earlier job may have a log. So it still gets a manager of its own if it is cancelled.
+    "ALTER TABLE jobs ADD keeps_log INTEGER NOT NULL DEFAULT 1",
 ]

@@ -91,12 +91,6 @@ class ResultFiles:
             if not entry or not self._is_disposable(path, entry):
                 yield path
 
-    def made_entries(self) -> Iterator[Path]:
-        """Yield what `new_files` does, and every folder, since an empty one may be a result."""
-        for path, entry in self._own_tree():
-            if not entry or entry.is_folder or not self._is_disposable(path, entry):
-                yield path
-
     def count_others(self, selected: Iterable[ResultItem]) -> int:
         """Count the files that the job has made, and that are not among those selected."""
         paths = {os.path.normpath(item.source) for item in selected if not item.error}

@@ -172,7 +172,7 @@ class Job:
     def leaves_only_folder(self) -> bool:
         """True if the job has ended, and its whole clean-up is to remove its folder."""
         spec = self.spec
-        has_other_files = spec.stages_in or spec.directory or spec.remote_folder
+        has_other_files = spec.stages_in or spec.directory or spec.remote_folder or spec.keeps_log
         has_work = has_other_files or self.may_have_started or self.has_amendments
         return self.state.is_final and not has_work
 

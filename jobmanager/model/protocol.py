@@ -3,7 +3,7 @@
     gatekeeper: an Assignment, then a Snapshot for each change of the job and Stored for each Report
     manager:    Reports and then a Wait; for an action, an Outcome; for a poll, Observations first
 
-A manager also sends a Wait after each of the `SHORT_ACTIONS`. After a Wait with `is_free`, the
+A manager also sends a Wait after each of the `FREQUENT_ACTIONS`. After a Wait with `is_free`, the
 same manager waits for another Assignment.
 
 A manager runs as a user, who can make it send anything. So its messages are checked here, and
@@ -81,7 +81,7 @@ class Action(enum.StrEnum):
 POLLS = (Action.POLL, Action.PROGRESS, Action.OUTPUT_SIZES, Action.REMOVE_FOLDERS)
 
 # These are frequent, and are for one identity. So idle managers do them, and are then idle again.
-SHORT_ACTIONS = (
+FREQUENT_ACTIONS = (
     *(Action.OUTPUT, Action.READ, Action.LIST, Action.RESULTS, Action.TASK_RESULTS),
     *(Action.PROGRESS, Action.REMOVE_FOLDERS),
 )

@@ -133,13 +133,9 @@ def _decide_what_to_keep(workspace: Workspace, job: Job, keeps_all: bool) -> _Ke
         if not (description.is_fresh and job.status.has_skipped_files):
             return _Kept.NOTHING
         return _Kept.NOTHING if files.remove_inputs() else _Kept.UNTIL_EXPIRY
-    # A named result must be fetched even if it is missing, so that its owner is told of that.
-    names_results = description.results.keys() - ({EVERYTHING} if description.is_fresh else set())
-    if _may_have_run(workspace, job) and (names_results or keeps_scratch):
-        return _Kept.UNTIL_FETCHED
-    if _may_have_run(workspace, job) and description.results:
-        is_empty = not any(files.made_entries()) and files.remove_inputs()
-        return _Kept.NOTHING if is_empty else _Kept.UNTIL_FETCHED
+    if _may_have_run(workspace, job) and (description.results or keeps_scratch):
+        is_gone = not keeps_scratch and _remove_empty_directory(workspace)
+        return _Kept.NOTHING if is_gone else _Kept.UNTIL_FETCHED
     if job.state is State.DONE and description.stage_out:
         if not files.count_others(files.select(files.staged_out_names())):
             return _Kept.NOTHING
@@ -148,6 +144,17 @@ def _decide_what_to_keep(workspace: Workspace, job: Job, keeps_all: bool) -> _Ke
     # A slow network disk may leave a file out of a listing, but will not remove that file's folder.
     has_new_files = any(files.new_files()) or not files.remove_inputs()
     return _Kept.UNTIL_FETCHED if has_new_files else _Kept.NOTHING
+
+
+def _remove_empty_directory(workspace: Workspace) -> bool:
+    """Remove a fresh directory that is the only result, if it is empty. That saves a fetch."""
+    description, service = workspace.description, workspace.assignment.service
+    is_only_result = description.is_fresh and description.results.keys() == {EVERYTHING}
+    # At an SSH site, a later job may use the directory of the job that it depends on.
+    if is_only_result and service and not service.uses_own_login:
+        with suppress(OSError):
+            return workspace.disk.remove_if_empty(description.directory)
+    return False
 
 
 def _decide_for_array(workspace: Workspace, job: Job, keeps_all: bool) -> _Kept:

@@ -144,7 +144,8 @@ def make_pipes(workspace: Workspace) -> None:
 
 def await_relays(workspace: Workspace) -> None:
     """Wait until the relays of a script that has ended on this host have written their output."""
-    await_writers(workspace.folder / _RELAYING, _RELAY_SECONDS)
+    if not workspace.job.spec.may_restart:  # An epilogue may have been added since the start.
+        await_writers(workspace.folder / _RELAYING, _RELAY_SECONDS)
 
 
 def _leaves_relays_to_manager(workspace: Workspace) -> bool:

@@ -92,11 +92,12 @@ class Stream:
         return replace(self, copies=tuple(to for to in copies if to != self.file), kept=is_kept)
 
 
-def lock_folder(folder: Path) -> int:
-    """Wait until no other manager has a job's folder. The lock ends with the descriptor."""
-    descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
-    return descriptor
+def open_lock(folder: Path) -> int:
+    """Open the file that a manager locks to have a job's folder to itself."""
+    for path in (folder.parent, folder):
+        if path.stat().st_uid != os.getuid():
+            raise PermissionError(f"{path} belongs to another account")
+    return os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
 
 
 class Workspace:
@@ -219,13 +220,15 @@ class Workspace:
         return self.run_folder / path.name if path.parent == self.folder else path
 
     def lock(self) -> int:
-        """Make the folder, and lock it."""
+        """Make the folder, and wait until any earlier manager has exited.
+
+        The lock lasts until the descriptor is closed.
+        """
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        for folder in (self.folder.parent, self.folder):
-            if folder.stat().st_uid != os.getuid():
-                raise PermissionError(f"{folder} belongs to another account")
-        return lock_folder(self.folder)
+        descriptor = open_lock(self.folder)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        return descriptor
 
     def is_spooled(self, stream: Stream) -> bool:
         """True if the job writes the stream to a file in its folder."""

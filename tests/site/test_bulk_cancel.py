@@ -1,5 +1,6 @@
 """Cancelling many jobs at once, and jobs that have not started."""
 
+import fcntl
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from adapters import processes
+from common.linux import boot_id
 from gatekeeper.ca import users
 from support.processes import Pipe, Process, eventually, is_gone
 from support.rsl import sh
@@ -84,6 +86,19 @@ def test_a_waiting_job_that_is_cancelled_loses_its_directory_and_keeps_its_log(n
         assert site.gramway("cancel", "--all").returncode == 0
     eventually(lambda: not folders(site) and not directory.exists())
     assert f"ERROR job={jobs[1].id} FAILED" in log.read_text()
+
+
+def test_a_cancel_needs_neither_the_lock_nor_the_file_of_a_shared_scan(new_site):
+    site, pids = new_site(), Pipe("pids")
+    site.finish(sh("true"))
+    lock = os.open(site.settings.jobs_folder, os.O_RDONLY)
+    for is_locked in (False, True):
+        job, pid = site.submit(sh("echo $$ >pids; exec sleep 100")), pids.receive()
+        (site.settings.jobs_folder / f".scan-{boot_id()}").write_text("\nend")
+        fcntl.flock(lock, fcntl.LOCK_EX if is_locked else fcntl.LOCK_UN)
+        job.cancel()
+        assert is_gone(pid)
+    os.close(lock)
 
 
 def test_a_shared_scan_always_has_the_processes_that_were_started_before_it(tmp_path):

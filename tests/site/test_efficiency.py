@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -165,3 +166,28 @@ def test_a_store_that_another_program_has_locked_delays_only_writes(new_site):
             store.close()
             released.result()
         assert job.wait().exit_code == 0
+
+
+def test_only_an_empty_directory_is_removed_without_a_fetch(site):
+    Path("input").write_text("text")
+    with site.connect() as client:
+        for script, more, is_kept in [
+            ("true", "", False),
+            ("mkdir folder", "", True),
+            ("true", f"(file_stage_in=($(GLOBUSRUN_GASS_URL){Path.cwd()}/input input))", True),
+        ]:
+            job = client.submit(sh(script, f"(directory=$(FRESH_DIRECTORY))(results=./){more}"))
+            job.wait()
+            eventually(lambda job=job: not (site.settings.jobs_folder / job.id / "script").exists())
+            assert (site.home / "gramway-jobs" / job.id).exists() == is_kept, script
+            job.fetch("fetched")
+    assert os.listdir("fetched") == ["folder"]
+
+
+def test_all_output_is_there_when_a_job_is_done_though_a_child_holds_the_pipe(site):
+    pids = Pipe("pids")
+    with site.connect() as client:
+        job = client.submit(sh("(sleep 0.5; echo late; exec sleep 100) & echo $! >pids"))
+        child = int(pids.receive())
+        assert (job.wait().exit_code, job.output()) == (0, b"late\n")
+    os.kill(child, signal.SIGKILL)

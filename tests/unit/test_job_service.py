@@ -12,7 +12,7 @@ from twisted.internet.task import Clock
 
 from gatekeeper.auth.audit import AuditEntry, AuditLog
 from gatekeeper.auth.principal import Principal
-from gatekeeper.auth.rights import ALL_RIGHTS
+from gatekeeper.auth.rights import ALL_RIGHTS, Right
 from gatekeeper.config.mapping import Caller
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.service import JobService
@@ -23,7 +23,7 @@ from jobmanager.model.record import JobSpec
 TEXTS = dict.fromkeys(["contact", "account", "service", "adapter", "home", "folder", "cache"], "x")
 ADAS_JOB = Job(id=7, spec=JobSpec(identity="/CN=Ada", **TEXTS))
 OPERATIONS = [name for name, _ in inspect.getmembers(JobService, callable) if name[0] != "_"]
-NEED_NO_JOB = {"submit", "list_jobs", "list_cache"}
+NEED_NO_JOB = {"submit", "list_jobs", "list_cache", "cancel_many"}
 
 
 def refusal_of(operation, identity, rights):
@@ -55,6 +55,12 @@ def test_a_principal_with_no_rights_can_do_nothing(operation):
 def test_no_right_gives_access_to_another_owner_s_job(operation):
     error, audited = refusal_of(operation, "/CN=Bob", ALL_RIGHTS)
     assert (error.code, audited) == (Code.NOT_THE_OWNER, [("deny", "/CN=Bob")])
+
+
+@pytest.mark.parametrize("lacking", [Right.CANCEL, Right.FOLLOW])
+def test_cancelling_all_jobs_needs_the_rights_to_cancel_and_to_list(lacking):
+    error, _ = refusal_of("cancel_many", "/CN=Ada", ALL_RIGHTS - {lacking})
+    assert lacking.words in str(error)
 
 
 def test_an_operation_that_meets_an_unexpected_error_is_not_audited_as_allowed():

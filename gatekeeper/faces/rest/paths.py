@@ -41,7 +41,8 @@ _OPERATIONS = {
     ),
     "POST /v1/cancellations": (
         "cancel_many",
-        "Cancel your newest 1,000 jobs that have not ended, and wait a short time for their ends. "
+        "Cancel your newest 1,000 jobs that have not ended. The last page waits "
+        "for its jobs' ends. "
         "To cancel all, repeat this with each response's `next` as the `page`. A token also needs "
         "the scope to cancel a job.",
     ),

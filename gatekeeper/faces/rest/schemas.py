@@ -118,10 +118,10 @@ _CACHE_QUERY = {
     "folder": _doc(_PATH, "Use this cache folder, as with the attribute `gass_cache`."),
 }
 
-# The query parameters of each operation that has any, by the operation's id.
 _PAGE = _matching(r"[0-9]{1,12}\.[0-9]{1,20}-[0-9]{1,15}", 60)
 _NEXT_PAGE = _or_null(_text("Send this as `page` for the next page."))
 
+# The query parameters of each operation that has any, by the operation's id.
 QUERIES: dict[str, Json] = {
     "stdout": _STREAM_QUERY,
     "stderr": _STREAM_QUERY,
@@ -446,7 +446,7 @@ RESPONSES: dict[str, Json] = {
     "cancel_many": {
         "200": _json(
             _object(cancelled=_list(_text()), next=_NEXT_PAGE),
-            "The response has the contacts of the jobs that were cancelled and have ended.",
+            "The response has the contacts of the cancelled jobs. Some may not have ended yet.",
         )
     },
     "submit_many": {

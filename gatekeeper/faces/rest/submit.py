@@ -1,8 +1,8 @@
 """The routes that delegate proxies and submit jobs."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import starmap
+from weakref import WeakValueDictionary
 
 from twisted.internet.defer import DeferredLock, gatherResults
 
@@ -29,7 +29,7 @@ class SubmitRoutes:
     jobs: JobService
     delegations: Delegations
     # One identity's batches take turns, so that more connections give it no more of the reactor.
-    _locks: dict[str, DeferredLock] = field(default_factory=lambda: defaultdict(DeferredLock))
+    _locks: WeakValueDictionary[str, DeferredLock] = field(default_factory=WeakValueDictionary)
 
     async def offer(self, request: RouteRequest) -> None:
         async with self.jobs.guard.on_site(request.principal, Right.SUBMIT):
@@ -70,8 +70,9 @@ class SubmitRoutes:
 
         jobs, results = request.args["jobs"], []
         pairs = list(zip(await self._with_proxies(request.principal, jobs), jobs, strict=True))
+        lock = self._locks.setdefault(request.principal.identity, DeferredLock())
         for batch in batches(pairs, _COMMITTED_TOGETHER):
-            async with self._locks[request.principal.identity]:
+            async with lock:
                 started = await start_in_turns(self.jobs.reactor, starmap(result, batch))
             results += await gatherResults(started)
         request.exchange.respond(200, {"results": results})
