@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+CHUNK_BYTES = 1 << 18
 MAX_DEPTH = 64  # of the folders that a transfer follows
 
 _IN_CACHE = re.compile(r"/v1/(content/[0-9a-f]{64}|jobs/[0-9]+/[0-9a-f]{16}/[^/]+)$")

@@ -11,9 +11,8 @@ from typing import Protocol
 import h11
 
 from gass.errors import as_connection_errors
+from gass.files import CHUNK_BYTES
 from gsi.errors import BrokenConnection, TruncatedMessage
-
-CHUNK_BYTES = 1 << 18
 
 APPEND_PREFIX = "/globus-bins/GASSappend?"
 

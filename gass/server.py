@@ -16,7 +16,7 @@ import h11
 
 from gass import http
 from gass.console import Console
-from gass.files import atomic_write, make_executable
+from gass.files import CHUNK_BYTES, atomic_write, make_executable
 from gass.http import ByteStream, HttpChannel, header, http_date, whole_number
 from gass.schemes.local import listing_of, status_of
 from gass.snapshots import InputSnapshot, SavedEntry, split_target
@@ -133,7 +133,7 @@ class FileServer:
             left = (1 << 62 if status.size is None else status.size) - offset
             if offset:
                 file.seek(offset)
-            while left and (chunk := file.read(min(left, http.CHUNK_BYTES))):
+            while left and (chunk := file.read(min(left, CHUNK_BYTES))):
                 left -= len(chunk)
                 if not left and is_rewritten(status, status_of(opened)):
                     raise ConnectionError("the file has changed")  # The client will retry.

@@ -16,7 +16,7 @@ from typing import BinaryIO
 from clients.jobs.handle import JobHandle
 from clients.jobs.requests import CACHE_TAG, STREAMS
 from clients.jobs.submission import JobPlan, Submission
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest

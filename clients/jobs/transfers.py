@@ -8,8 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from clients.jobs.https_job import HttpsJob
 from clients.transport.retry import is_temporary
-from gass.files import MAX_DEPTH, atomic_write, make_executable
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES, MAX_DEPTH, atomic_write, make_executable
 from gram.errors import Code, GramError
 from gram.file_attributes import is_safe_path
 from gram.messages import OutputRequest

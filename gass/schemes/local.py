@@ -12,8 +12,7 @@ from typing import cast
 
 from gass import storage
 from gass.errors import TransferError
-from gass.files import remove_cache_link, try_chmod
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES, remove_cache_link, try_chmod
 from gass.storage import Entry, FileStat, FileSystem
 from gram.locations import Url, parent_of
 

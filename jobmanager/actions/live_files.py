@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from adapters.errors import Unavailable
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES
 from gram.errors import Code, GramError
 from gram.job_json import format_iso_time
 from gram.states import State

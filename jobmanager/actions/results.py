@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from adapters.directives import as_word
-from gass.files import MAX_DEPTH, is_partial
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES, MAX_DEPTH, is_partial
 from gass.storage import MAX_FILES, too_many_files
 from gram.errors import Code, GramError
 from gram.locations import is_pattern, local_path, matches

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES
 from gram.arrays import Indices
 from gram.errors import Code, GramError
 from gram.states import State

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from adapters.units import batches
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES
 from gram.tasks import TASK_CANCELLED
 from jobmanager.workspace.disk import DiskEntry
 from jobmanager.workspace.layout import Workspace

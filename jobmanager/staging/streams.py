@@ -16,7 +16,8 @@ from pathlib import Path
 from adapters.errors import Unavailable
 from gass.copier import Transfer
 from gass.errors import TransferError
-from gass.http import CHUNK_BYTES, OFFSET_HEADER, STREAM_HEADER, header, whole_number
+from gass.files import CHUNK_BYTES
+from gass.http import OFFSET_HEADER, STREAM_HEADER, header, whole_number
 from gass.schemes.web_connection import REDIRECTS, WebConnection
 from gram.locations import Url, is_console, unmasked_text
 from jobmanager.staging.transfers import Transfers, gateway_url

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 from adapters.commands import Command, LocalShell
-from gass.files import atomic_write
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES, atomic_write
 from gass.schemes.local import LocalStorage
 from gass.storage import Storage
 

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from adapters.base import KILLED, LIMIT
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES
 from gram.tasks import TASK_CANCELLED
 from jobmanager.workspace.exit_record import OUTCOME_UNKNOWN, cpu_seconds_in
 from jobmanager.workspace.layout import Workspace

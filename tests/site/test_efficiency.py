@@ -173,7 +173,7 @@ def test_only_an_empty_directory_is_removed_without_a_fetch(site):
     with site.connect() as client:
         for script, more, is_kept in [
             ("true", "", False),
-            ("mkdir folder", "", True),
+            ("touch file", "", True),
             ("true", f"(file_stage_in=($(GLOBUSRUN_GASS_URL){Path.cwd()}/input input))", True),
         ]:
             job = client.submit(sh(script, f"(directory=$(FRESH_DIRECTORY))(results=./){more}"))
@@ -181,7 +181,7 @@ def test_only_an_empty_directory_is_removed_without_a_fetch(site):
             eventually(lambda job=job: not (site.settings.jobs_folder / job.id / "script").exists())
             assert (site.home / "gramway-jobs" / job.id).exists() == is_kept, script
             job.fetch("fetched")
-    assert os.listdir("fetched") == ["folder"]
+    assert os.listdir("fetched") == ["file"]
 
 
 def test_all_output_is_there_when_a_job_is_done_though_a_child_holds_the_pipe(site):

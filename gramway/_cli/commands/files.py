@@ -16,7 +16,7 @@ from clients.jobs.handle import JobHandle, wait_for_end
 from clients.jobs.requests import STREAMS
 from clients.jobs.stdin_forwarder import forward_input, has_input
 from gass.console import Console
-from gass.http import CHUNK_BYTES
+from gass.files import CHUNK_BYTES
 from gram.attempts import attempts_in, output_of
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest
