@@ -10,6 +10,7 @@ thread or open file, the manager then offers to do other work for the same owner
 after a frequent action. It exits when the gatekeeper's socket closes.
 """
 
+import gc
 import importlib
 import os
 import signal
@@ -45,6 +46,8 @@ from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
 from rsl.parser import parse
 
+_YOUNG_OBJECTS = 3000  # With the launcher's threshold, old jobs' garbage would take 25 MB.
+
 
 def preload(services: Iterable[Service]) -> None:
     """Do once, before any fork, what each manager would otherwise do for itself."""
@@ -55,6 +58,7 @@ def preload(services: Iterable[Service]) -> None:
 
 
 def main(connection: socket.socket) -> None:
+    gc.set_threshold(_YOUNG_OBJECTS)
     with suppress(ExitManager):
         link = Link(connection)
         while _do_assignment(link):

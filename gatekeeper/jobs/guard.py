@@ -1,7 +1,8 @@
 """The permission checks before every operation, and the operation's line in the audit log."""
 
-from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from gatekeeper.auth.audit import AuditLog
@@ -18,6 +19,8 @@ from gram.errors import Code, GramError
 from jobmanager.model.job import ID_DIGITS, Job
 from jobmanager.model.record import Files
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Guard:
@@ -32,7 +35,7 @@ class Guard:
     @asynccontextmanager
     async def on_job(self, principal: Principal, right: Right, job_id: int) -> AsyncIterator[Job]:
         """Allow an operation on one of the principal's jobs."""
-        with self.audit.recording(principal.audit_entry), as_gram_errors():
+        with self.audit.recording(principal.audit_entry), _as_site_fault(), as_gram_errors():
             job = await self.check_job(principal, right, job_id)
             self.audit.record(principal.audit_entry)  # The operation may take hours.
             account = job.spec.account if _uses_account(right, job) else None
@@ -43,7 +46,7 @@ class Guard:
     async def on_site(self, principal: Principal, right: Right) -> AsyncIterator[None]:
         """Allow an operation that needs no particular job and no account."""
         entry = principal.audit_entry
-        with self.audit.recording(entry), as_gram_errors():
+        with self.audit.recording(entry), _as_site_fault(), as_gram_errors():
             self.check_site(principal, right)
             self.audit.record(entry)
             with self.watching(principal):
@@ -53,7 +56,7 @@ class Guard:
     async def on_account(self, principal: Principal, right: Right) -> AsyncIterator[Account]:
         """Allow an operation as the principal's account. The audit log gets its outcome."""
         entry = principal.audit_entry
-        with self.audit.recording(entry), as_gram_errors():
+        with self.audit.recording(entry), _as_site_fault(), as_gram_errors():
             account = await self.account_for(principal, right)
             entry.account = account.name
             with self.watching(principal):
@@ -121,6 +124,19 @@ class Guard:
             message = f"no job of yours has an id that starts with {digits}"
             raise GramError(Code.UNKNOWN_JOB, message)
         return self.owned_job(identity, ids[0])
+
+
+@contextmanager
+def _as_site_fault() -> Iterator[None]:
+    """Report a bug to the client, which would take a closed connection for an outage, and retry."""
+    try:
+        yield
+    except (GramError, ConnectionError):
+        raise
+    except Exception:
+        log.exception("unexpected error")
+        message = "the site met an internal error, and may not have finished the request"
+        raise GramError(Code.SITE_FAULT, f"{message}; tell its admin") from None
 
 
 def _uses_account(right: Right, job: Job) -> bool:

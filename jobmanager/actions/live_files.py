@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from adapters.errors import Unavailable
 from gass.files import CHUNK_BYTES
+from gass.relay import format_urls
 from gram.errors import Code, GramError
 from gram.job_json import format_iso_time
 from gram.states import State
@@ -182,7 +183,7 @@ def check_output_is_kept(link: Link, workspace: Workspace, stream: Stream) -> No
     is_unprepared = link.job.state in (State.UNSUBMITTED, State.STAGE_IN)
     has_copy = workspace.is_spooled(stream) and (is_unprepared or stream.file.exists())
     if not (stream.kept or has_copy):
-        places = ", ".join(map(str, stream.copies or [stream.file]))
+        places = format_urls(", ".join(map(str, stream.copies or [stream.file])))
         hint = "submit with globus-job-submit or gramway submit to keep it"
         message = f"the job's {stream.name} went to {places} and was not kept; {hint}"
         raise GramError(Code.OUTPUT_NOT_KEPT, message)

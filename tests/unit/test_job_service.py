@@ -63,6 +63,11 @@ def test_cancelling_all_jobs_needs_the_rights_to_cancel_and_to_list(lacking):
     assert lacking.words in str(error)
 
 
+def test_a_bug_is_reported_to_the_client_and_logged(caplog):
+    error, _ = refusal_of("original_request", "/CN=Ada", ALL_RIGHTS)  # Most parts are None here.
+    assert (error.code, "AttributeError" in caplog.text) == (Code.SITE_FAULT, True)
+
+
 def test_an_operation_that_meets_an_unexpected_error_is_not_audited_as_allowed():
     with pytest.raises(KeyError), AuditLog(Path("audit")).recording(AuditEntry("127.0.0.1")):
         raise KeyError

@@ -63,7 +63,7 @@ _PROXY_NOTICE = timedelta(hours=1)
 def check(args: Namespace) -> int:
     site = args.site or default_site()
     if not site:
-        raise GramError(Code.BAD_SERVICE_CONTACT, "name a site, or set GRAMWAY_SITE")
+        raise GramError(Code.BAD_SERVICE_CONTACT, "name a site to check, or set GRAMWAY_SITE")
     checklist = Checklist()
     return checklist.run(ClientChecks(site, args.relations, args.patience, checklist).steps())
 

@@ -150,6 +150,8 @@ def get(args: Namespace) -> None:
     flag("[REMOTE]", "its path in the job's directory (default: its own name)", default="."),
 )
 def put(args: Namespace) -> None:
+    if args.local == "-" and args.remote == ".":
+        raise GramError(Code.STAGING_IN, "standard input has no name; give REMOTE after the -")
     job = named_https_job(args, "accept files for a running job")
     if args.local == "-":
         job.write_file(args.remote, iter(partial(os.read, 0, CHUNK_BYTES), b""))
