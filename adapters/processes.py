@@ -12,23 +12,22 @@ import os
 import re
 import resource
 import signal
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 import psutil
 
 from adapters.descriptors import readable
 from common import linux
-from common.retry import Backoff, retry
 
 VARIABLE = "GRAMWAY_JOB_ID"  # the mark that is used if the limit on file locks is already set
 
 _NO_MARK = resource.RLIM_INFINITY
-_TURN_SECONDS, _TURN_BACKOFF = 1.0, Backoff(0.001, 0.01)  # After this, a caller scans alone.
+_TURN_SECONDS = 3.0  # the longest wait for a turn to scan
 _END = b"\nend"  # A scan that lacks this was cut short by a full disk.
 _RESCAN_SECONDS = 0.5  # an ordinary user gets no event when a process is created
 _KILL_SECONDS = 30.0  # after this, a process is stuck in the kernel and will die when it can
@@ -95,8 +94,7 @@ def _shared_scan(job_id: int, folder: Path) -> _Members:
     with suppress(OSError, ValueError), ExitStack() as stack:
         stack.callback(os.close, turn := os.open(folder, os.O_RDONLY))
         shared = stack.enter_context(path.open("a+b", buffering=0))
-        lock = partial(fcntl.flock, turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        retry(lock, lambda error: isinstance(error, BlockingIOError), _TURN_SECONDS, _TURN_BACKOFF)
+        _await_lock(turn)
         shared.seek(0)
         if not os.fstat(shared.fileno()).st_nlink and (text := shared.read()).endswith(_END):
             line = re.search(rb"\n%d (.*)" % job_id, text)  # Parsing all would cost half a scan.
@@ -108,6 +106,17 @@ def _shared_scan(job_id: int, folder: Path) -> _Members:
         shared.write("".join(lines).encode() + _END)
         return jobs[job_id]
     return _scan()[job_id]
+
+
+def _await_lock(descriptor: int) -> None:
+    """Lock a file, or give up after a time, since its holder may have been stopped."""
+
+    def lock() -> None:
+        with suppress(OSError):  # Without the lock, more callers scan for themselves.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+    (waiter := threading.Thread(target=lock, daemon=True)).start()
+    waiter.join(_TURN_SECONDS)
 
 
 def session_leader(job_id: int, pid: int) -> psutil.Process | None:
