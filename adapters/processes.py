@@ -97,8 +97,9 @@ def _shared_scan(job_id: int, folder: Path) -> _Members:
         _await_lock(turn)
         shared.seek(0)
         if not os.fstat(shared.fileno()).st_nlink and (text := shared.read()).endswith(_END):
-            line = re.search(rb"\n%d (.*)" % job_id, text)  # Parsing all would cost half a scan.
-            return json.loads(line[1]) if line else []
+            # Only this job's line is parsed, since parsing all would cost half as much as a scan.
+            _, is_listed, rest = text.partition(b"\n%d " % job_id)
+            return json.loads(rest.partition(b"\n")[0]) if is_listed else []
         path.unlink(missing_ok=True)
         jobs = _scan()
         lines = (f"\n{mark} {json.dumps(members)}" for mark, members in jobs.items())

@@ -18,10 +18,13 @@ import socket
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from adapters.errors import Unavailable
 from adapters.service import Service
 from common import linux
+from gram.attributes import Attributes
+from gram.description import describe
 from gram.errors import Code, GramError
 from jobmanager.actions import (
     cache,
@@ -46,12 +49,13 @@ from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
 from rsl.parser import parse
 
+_SAMPLE_REQUEST = "&(executable=/bin/true)(stdout=https://localhost:1/dev/stdout)"
 _YOUNG_OBJECTS = 3000  # With the launcher's threshold, old jobs' garbage would take 25 MB.
 
 
 def preload(services: Iterable[Service]) -> None:
     """Do once, before any fork, what each manager would otherwise do for itself."""
-    parse("&(executable=/bin/true)")
+    describe(Attributes(parse(_SAMPLE_REQUEST)), Path("/"), 0)  # This compiles many patterns.
     "localhost".encode("idna")
     if any(service.ssh for service in services):
         importlib.import_module("jobmanager.workspace.sftp_disk")

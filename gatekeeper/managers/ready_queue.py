@@ -22,7 +22,7 @@ from jobmanager.model.job import Job
 _PER_OWNER = max(4, 2 * (os.cpu_count() or 1))  # the most managers that are starting at once
 _PER_CANCELLING_OWNER = 3 * _PER_OWNER  # These mostly wait, and share their scans of processes.
 _IN_ALL = 4 * _PER_OWNER
-_STARTING_SECONDS = 0.1
+_STARTING_SECONDS, _STOPPING_SECONDS = 0.1, 0.4  # how long a manager counts as starting
 _BURST_JOBS, _BURST_SECONDS = 16, 0.05  # This many new jobs wait, and the last came this recently.
 
 
@@ -74,8 +74,9 @@ class ManagerQueue:
         try:
             while len(self._starting) < _IN_ALL and (owner := self._next_owner()):
                 queues = self._queues[owner] = self._queues.pop(owner)  # It goes to the end.
+                seconds = _STOPPING_SECONDS if queues[_FAILING] else _STARTING_SECONDS
                 job_id, backoff = next(filter(None, queues)).popitem(last=False)
-                timer = self._reactor.callLater(_STARTING_SECONDS, self.end_start, job_id)
+                timer = self._reactor.callLater(seconds, self.end_start, job_id)
                 self._starting[job_id] = owner, timer
                 spawn(self._manage(job_id, backoff))
         finally:
