@@ -49,7 +49,7 @@ sweeps: $(VENV)/installed-bench
 	$(BIN)/python -m bench.sweeps
 
 crashes: $(VENV)/installed
-	$(BIN)/python -m bench.crashes
+	$(BIN)/python -m bench.crashes 10000 1000
 	SLURM=1 $(BIN)/python -m bench.crashes 200 60
 	TOKENS=1 $(BIN)/python -m bench.crashes
 	$(BIN)/python -m bench.array_crashes

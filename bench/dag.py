@@ -1,4 +1,7 @@
-"""Workflows of 1,000 and 10,000 nodes, and the larger one's jobs by the library, at new sites."""
+"""Workflows of 1,000 and 10,000 nodes, and the larger one's jobs by the library, at new sites.
+
+python -m bench.dag [RUNS]
+"""
 
 import os
 import statistics
@@ -14,7 +17,7 @@ from bench import gauges
 from bench.rig import connect
 from lab.ours import OurSite
 
-SIZES, RUNS, MAX_RATIO = (1000, 10_000), 3, 10
+SIZES, MAX_RATIO = (1000, 10_000), 10
 MAX_RATIO_TO_LIBRARY = 1.5
 WIDTH = 100
 
@@ -25,10 +28,10 @@ class Cost(NamedTuple):
     megabytes: float  # the command's peak memory
 
 
-def main() -> int:
+def main(runs: int = 3) -> int:
     costs = {size: list[Cost]() for size in SIZES}
     by_library = {"The same requests": list[float](), "Plain requests": list[float]()}
-    for _ in range(RUNS):
+    for _ in range(runs):
         for size in SIZES:
             with gauges.new_site() as site:
                 costs[size].append(_cost(site, size))
@@ -37,7 +40,7 @@ def main() -> int:
         for seconds, texts in zip(by_library.values(), (requests, plain), strict=True):
             with gauges.new_site() as site:
                 seconds.append(_library_seconds(site, texts))
-    small, large = ([*map(statistics.median, zip(*runs, strict=True))] for runs in costs.values())
+    small, large = ([*map(statistics.median, zip(*each, strict=True))] for each in costs.values())
     ratios = [after / before for before, after in zip(small, large, strict=True)]
     print(
         "| Nodes | Seconds | The command's CPU seconds | Its peak memory, MB |\n|---|---|---|---|"
@@ -99,4 +102,4 @@ def _cost(site: OurSite, size: int) -> Cost:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -4,10 +4,12 @@ Starting all their managers would finish no job sooner, and would slow down othe
 So only a few managers are starting for each owner, and the other jobs wait here as ids. A manager
 counts as starting only briefly. One that runs longer is waiting, and uses no processor.
 
-While an owner submits jobs faster than they can start, only one of them starts at a time. So the
-burst is soon on disk, its client can leave, and other users' jobs find a free processor.
+An owner with a backlog is slowed in two cases. While more of its jobs are arriving, accepting comes
+first, so that its client can leave. And just after another owner has submitted a job, it leaves a
+processor free for that job and the next.
 """
 
+import math
 import os
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine
@@ -21,9 +23,11 @@ from jobmanager.model.job import Job
 
 _PER_OWNER = max(4, 2 * (os.cpu_count() or 1))  # the most managers that are starting at once
 _PER_CANCELLING_OWNER = 3 * _PER_OWNER  # These mostly wait, and share their scans of processes.
+_PER_SLOWED_OWNER = _PER_OWNER // 4
 _IN_ALL = 4 * _PER_OWNER
 _STARTING_SECONDS, _STOPPING_SECONDS = 0.1, 0.4  # how long a manager counts as starting
-_BURST_JOBS, _BURST_SECONDS = 16, 0.05  # This many new jobs wait, and the last came this recently.
+_BACKLOG_JOBS = 16  # An owner with this many new jobs waiting can be slowed.
+_BURST_SECONDS, _GIVE_WAY_SECONDS = 0.05, 0.5  # for how long a new job slows that owner
 
 
 # Each owner has three queues, the most urgent first. They hold job ids, each with its back-off.
@@ -43,6 +47,7 @@ class ManagerQueue:
         self._queues = defaultdict[str, list[_Jobs]](lambda: [OrderedDict() for _ in _URGENCIES])
         self._starting: dict[int, tuple[str, Timer]] = {}  # each job's owner and timer
         self._last_new_at: dict[str, float] = {}  # for each owner in `_queues`
+        self._last_single = "", -math.inf  # the owner and time of the last new job with none ahead
         self._is_filling = False
 
     def add(self, job: Job, backoff: ManagerBackoff) -> None:
@@ -52,8 +57,13 @@ class ManagerQueue:
             self.remove(job)
         queue[job.id] = backoff
         if urgency == _NEW:
-            self._last_new_at[quota_key(job)] = self._reactor.seconds()
+            self._note_new_job(quota_key(job), has_backlog=len(queue) > 1)
         self.fill()
+
+    def _note_new_job(self, owner: str, *, has_backlog: bool) -> None:
+        self._last_new_at[owner] = self._reactor.seconds()
+        if not has_backlog:
+            self._last_single = owner, self._reactor.seconds()
 
     def remove(self, job: Job) -> None:
         for queue in self._queues.get(quota_key(job), ()):
@@ -100,7 +110,10 @@ class ManagerQueue:
         failing, begun, new = self._queues[owner]
         if failing:
             return _PER_CANCELLING_OWNER
-        if begun or len(new) < _BURST_JOBS:
+        if begun or len(new) < _BACKLOG_JOBS:
             return _PER_OWNER
-        is_in_burst = self._reactor.seconds() < self._last_new_at[owner] + _BURST_SECONDS
-        return 1 if is_in_burst else _PER_OWNER
+        now = self._reactor.seconds()
+        is_in_burst = now < self._last_new_at[owner] + _BURST_SECONDS
+        other, since = self._last_single
+        gives_way = other != owner and now < since + _GIVE_WAY_SECONDS
+        return _PER_SLOWED_OWNER if is_in_burst or gives_way else _PER_OWNER

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TURN_SECONDS = 0.001
+_TURN_SECONDS = 0.0003
 
 # These are zope interfaces, which mypy cannot check without a plugin.
 Reactor = Any

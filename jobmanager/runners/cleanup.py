@@ -200,8 +200,9 @@ def _remove_named_files(run: ManagerRun, job: Job) -> None:
 
     A file that is also named as a result is removed when it has been fetched.
     """
-
     workspace, description = run.workspace, run.workspace.description
+    if not (description.clean_up or description.clean_up_folders):
+        return
     is_at_end = job.status.files is Files.IN_USE and workspace.needs_clean_up.exists()
     is_unwanted = job.has_collected_files or job.control.discard
 

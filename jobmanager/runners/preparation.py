@@ -28,7 +28,8 @@ def prepare(transfers: Transfers, meter: ProgressMeter) -> None:
     workspace, description = transfers.workspace, transfers.workspace.description
     update_folder(workspace, transfers.link)
     barrier.make_files(workspace)
-    workspace.needs_clean_up.touch()
+    if description.clean_up or description.clean_up_folders:
+        workspace.needs_clean_up.touch()
     if description.save_description:
         with failing_as(Code.IO, f"cannot save the job's description in {workspace.home}"):
             path = workspace.home / f"gram_{workspace.job.id}.rsl"

@@ -4,7 +4,7 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
 
     lock                 held by the job's one manager
     proxy, token         the job's proxy, and its token for storage
-    needs-clean-up       exists from stage-in until `file_clean_up` has been done
+    needs-clean-up       exists from stage-in until any `file_clean_up` has been done
     kept-for-retry       exists if clean-up has left all files, since the results were not sent
     has-remote-folder    exists until the job's files on another host have been removed
     script, script.log   the job script, and the shell's own error messages

@@ -16,7 +16,8 @@ from gram.states import Hold, State, hold_named
 from gram.subjob import World
 from jobmanager.model.job import Job
 
-_BATCH_SECONDS = 0.02  # With this pause, the changes of a busy owner are sent many at a time.
+# The more jobs have changed, the longer is the pause. Several changes of a job then cost one event.
+_PAUSE_SECONDS_PER_JOB, _LONGEST_PAUSE_SECONDS = 0.02, 0.1
 _HEARTBEAT_SECONDS = 15.0  # A NAT then keeps the connection, and a client can tell if it is dead.
 
 
@@ -73,7 +74,8 @@ class JobRoutes:
             events = "".join(map(_event, self._as_json(jobs)))
             with self.jobs.guard.watching(request.principal):
                 await exchange.write(events.encode() or b"id: %d\n\n" % cursor)
-            await pause(self.jobs.reactor, _BATCH_SECONDS if len(jobs) < CHANGES_AT_ONCE else 0)
+            seconds = min(len(jobs) * _PAUSE_SECONDS_PER_JOB, _LONGEST_PAUSE_SECONDS)
+            await pause(self.jobs.reactor, seconds if len(jobs) < CHANGES_AT_ONCE else 0)
             jobs, cursor = await changed_jobs(cursor, _HEARTBEAT_SECONDS)
             await request.authenticate_again()
 
