@@ -108,6 +108,8 @@ class Managers:
         with suppress(NoSuchJob):
             if (job := self.store.job(job_id)).needs_manager:
                 self._queue.add(job, NO_BACKOFF)
+            else:
+                self._mark_reachable(job_id)
 
     @asynccontextmanager
     async def action(
