@@ -13,6 +13,7 @@ from clients.transport.https_client import HttpsClient
 from clients.transport.retry import with_retries
 from gram.contacts import host_and_port, is_ssh
 from gram.job_json import Json
+from gram.tasks import counts_in
 from gramway._cli import display
 from gramway._cli.flags import JOB_FILTERS, JSON, SITE, number_flag, one_of, switch
 from gramway._cli.lookup import JobFinder, named_job
@@ -82,7 +83,8 @@ def status(args: Namespace) -> None:
         print_json(job.fields)
         return
     print(display.job_details(job.fields))
-    if isinstance(job, HttpsJob) and job.fields["tasks"]:
+    counts = counts_in(job.fields)
+    if isinstance(job, HttpsJob) and counts and (counts.failed or counts.never_started):
         from gramway._cli.tasks import failure_lines
 
         if lines := failure_lines(job, args.limit):
