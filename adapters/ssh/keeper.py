@@ -104,8 +104,10 @@ async def main(settings: dict[str, Any]) -> None:
         settings["login_seconds"] or _IDLE_SECONDS,
     )
     keeper = Keeper(connection)
+    # Python 3.13 would look the socket up by a path that only the process which bound it can use.
+    options: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
     await asyncio.start_unix_server(
-        keeper.serve, sock=socket.socket(fileno=0), backlog=socket.SOMAXCONN
+        keeper.serve, sock=socket.socket(fileno=0), backlog=socket.SOMAXCONN, **options
     )
     with suppress(psutil.NoSuchProcess):
         launcher = psutil.Process(settings["owner"])
