@@ -197,7 +197,7 @@ def _wait_for_exit(process: psutil.Process, seconds: float) -> None:
     descriptor = linux.open_process(process.pid)
     if descriptor is None:
         if _signal([process], 0):
-            time.sleep(min(seconds, 0.05))
+            readable([], min(seconds, 0.05))  # `sleep` fails under the faketime of the tests.
         return
     readable([descriptor], min(seconds, _RESCAN_SECONDS))
     os.close(descriptor)
