@@ -32,7 +32,7 @@ _END = b"\nend"  # A scan that lacks this was cut short by a full disk.
 _RESCAN_SECONDS = 0.5  # an ordinary user gets no event when a process is created
 _KILL_SECONDS = 30.0  # after this, a process is stuck in the kernel and will die when it can
 
-# Each process has its session with it, if that whole session is the job's.
+# Each process's id, and the id of its session if that whole session belongs to the job.
 _Members = list[tuple[int, int | None]]
 Finder = Callable[[], Iterable[psutil.Process]]
 
@@ -197,7 +197,7 @@ def _wait_for_exit(process: psutil.Process, seconds: float) -> None:
     descriptor = linux.open_process(process.pid)
     if descriptor is None:
         if _signal([process], 0):
-            readable([], min(seconds, 0.05))  # `sleep` fails under the faketime of the tests.
+            readable([], min(seconds, 0.05))  # `time.sleep` can fail under libfaketime.
         return
     readable([descriptor], min(seconds, _RESCAN_SECONDS))
     os.close(descriptor)

@@ -128,7 +128,7 @@ class Guard:
 
 @contextmanager
 def _as_site_fault() -> Iterator[None]:
-    """Report a bug to the client, which would take a closed connection for an outage, and retry."""
+    """Turn a bug into an error for the client. If its connection only closed, it would retry."""
     try:
         yield
     except (GramError, ConnectionError):

@@ -220,7 +220,7 @@ class JobService:
     async def cancel_many(
         self, principal: Principal, before: Position | None, limit: int
     ) -> tuple[list[str], Position | None]:
-        """Cancel the principal's newest unfinished jobs. After the oldest, wait for their ends.
+        """Cancel the principal's newest unfinished jobs. If no older ones are left, wait for them.
 
         Return the contacts of the cancelled jobs, and the position from which to go on.
         A job that may not be cancelled is left out, and `cancel` gives the reason.

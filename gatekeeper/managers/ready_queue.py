@@ -4,9 +4,9 @@ Starting all their managers would finish no job sooner, and would slow down othe
 So only a few managers are starting for each owner, and the other jobs wait here as ids. A manager
 counts as starting only briefly. One that runs longer is waiting, and uses no processor.
 
-An owner with a backlog is slowed in two cases. While more of its jobs are arriving, accepting comes
-first, so that its client can leave. And just after another owner has submitted a job, it leaves a
-processor free for that job and the next.
+An owner with many waiting jobs gets fewer managers in two cases. One is while more of its jobs are
+arriving, so that they are accepted sooner. The other is just after another owner has submitted a
+job, so that the processors have time for that job.
 """
 
 import math
@@ -27,7 +27,8 @@ _PER_SLOWED_OWNER = _PER_OWNER // 4
 _IN_ALL = 4 * _PER_OWNER
 _STARTING_SECONDS, _STOPPING_SECONDS = 0.1, 0.4  # how long a manager counts as starting
 _BACKLOG_JOBS = 16  # An owner with this many new jobs waiting can be slowed.
-_BURST_SECONDS, _GIVE_WAY_SECONDS = 0.05, 0.5  # for how long a new job slows that owner
+_BURST_SECONDS = 0.05  # for how long each of its own new jobs slows it
+_GIVE_WAY_SECONDS = 0.5  # for how long a new job of another owner slows it
 
 
 # Each owner has three queues, the most urgent first. They hold job ids, each with its back-off.
@@ -99,9 +100,9 @@ class ManagerQueue:
             if not any(queues):
                 del self._queues[owner]
                 self._last_new_at.pop(owner, None)
-            elif starting.count(owner) < self._limit_of(owner) and self._quota.has_place(
-                owner, is_urgent
-            ):
+                continue
+            is_below_limit = starting.count(owner) < self._limit_of(owner)
+            if is_below_limit and self._quota.has_place(owner, is_urgent):
                 return owner
         return None
 
