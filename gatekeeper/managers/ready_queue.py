@@ -4,16 +4,17 @@ Starting all their managers would finish no job sooner, and would slow down othe
 So only a few managers are starting for each owner, and the other jobs wait here as ids. A manager
 counts as starting only briefly. One that runs longer is waiting, and uses no processor.
 
-An owner with many waiting jobs gets fewer managers in two cases. One is while more of its jobs are
-arriving, so that they are accepted sooner. The other is just after another owner has submitted a
-job, so that the processors have time for that job.
+An owner with a backlog of new jobs gets fewer managers in two cases. One is during a burst, while
+more of its jobs are arriving, so that they are accepted sooner. If the backlog has only just begun,
+it then gets none. The other is just after another owner has submitted a job, so that the
+processors have time for that job.
 """
 
 import math
 import os
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 from gatekeeper.managers.backoff import ManagerBackoff
 from gatekeeper.net.reactor import Reactor, Timer, cancel, spawn
@@ -28,6 +29,7 @@ _IN_ALL = 4 * _PER_OWNER
 _STARTING_SECONDS, _STOPPING_SECONDS = 0.1, 0.4  # how long a manager counts as starting
 _BACKLOG_JOBS = 16  # An owner with this many new jobs waiting can be slowed.
 _BURST_SECONDS = 0.05  # for how long each of its own new jobs slows it
+_PAUSE_SECONDS = 1.0  # In a backlog younger than this, no job starts during a burst.
 _GIVE_WAY_SECONDS = 0.5  # for how long a new job of another owner slows it
 
 
@@ -36,6 +38,13 @@ _FAILING, _BEGUN, _NEW = _URGENCIES = range(3)
 
 _Jobs = OrderedDict[int, ManagerBackoff]
 _Manage = Callable[[int, ManagerBackoff], Coroutine[Any, Any, None]]
+
+
+class _Arrivals(NamedTuple):
+    """When an owner's new jobs have arrived, since the last time that none was waiting."""
+
+    first: float
+    last: float
 
 
 class ManagerQueue:
@@ -47,7 +56,8 @@ class ManagerQueue:
         # The owner that was served longest ago comes first.
         self._queues = defaultdict[str, list[_Jobs]](lambda: [OrderedDict() for _ in _URGENCIES])
         self._starting: dict[int, tuple[str, Timer]] = {}  # each job's owner and timer
-        self._last_new_at: dict[str, float] = {}  # for each owner in `_queues`
+        self._arrivals: dict[str, _Arrivals] = {}  # for each owner in `_queues`
+        self._next_fill: Timer | None = None
         self._last_single = "", -math.inf  # the owner and time of the last new job with none ahead
         self._is_filling = False
 
@@ -62,9 +72,10 @@ class ManagerQueue:
         self.fill()
 
     def _note_new_job(self, owner: str, *, has_backlog: bool) -> None:
-        self._last_new_at[owner] = self._reactor.seconds()
+        now = self._reactor.seconds()
+        self._arrivals[owner] = _Arrivals(self._arrivals[owner].first if has_backlog else now, now)
         if not has_backlog:
-            self._last_single = owner, self._reactor.seconds()
+            self._last_single = owner, now
 
     def remove(self, job: Job) -> None:
         for queue in self._queues.get(quota_key(job), ()):
@@ -99,12 +110,18 @@ class ManagerQueue:
             is_urgent = bool(queues[_FAILING])
             if not any(queues):
                 del self._queues[owner]
-                self._last_new_at.pop(owner, None)
+                self._arrivals.pop(owner, None)
                 continue
-            is_below_limit = starting.count(owner) < self._limit_of(owner)
-            if is_below_limit and self._quota.has_place(owner, is_urgent):
+            if not (limit := self._limit_of(owner)):
+                self._fill_later()
+            elif starting.count(owner) < limit and self._quota.has_place(owner, is_urgent):
                 return owner
         return None
+
+    def _fill_later(self) -> None:
+        """Look at the queues again soon, since no event tells that a burst has ended."""
+        if not (self._next_fill and self._next_fill.active()):
+            self._next_fill = self._reactor.callLater(_BURST_SECONDS, self.fill)
 
     def _limit_of(self, owner: str) -> int:
         """Return how many of an owner's managers may be starting now."""
@@ -113,8 +130,10 @@ class ManagerQueue:
             return _PER_CANCELLING_OWNER
         if begun or len(new) < _BACKLOG_JOBS:
             return _PER_OWNER
-        now = self._reactor.seconds()
-        is_in_burst = now < self._last_new_at[owner] + _BURST_SECONDS
+        now, arrivals = self._reactor.seconds(), self._arrivals[owner]
+        is_in_burst = now < arrivals.last + _BURST_SECONDS
+        if is_in_burst and now < arrivals.first + _PAUSE_SECONDS:
+            return 0
         other, since = self._last_single
         gives_way = other != owner and now < since + _GIVE_WAY_SECONDS
         return _PER_SLOWED_OWNER if is_in_burst or gives_way else _PER_OWNER

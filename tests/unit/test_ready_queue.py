@@ -1,47 +1,74 @@
 """How many of an owner's jobs get a manager at once."""
 
-import pytest
+from itertools import count
+
 from twisted.internet.task import Clock
 
 from gatekeeper.managers.backoff import NO_BACKOFF
-from gatekeeper.managers.ready_queue import _PER_OWNER, ManagerQueue
+from gatekeeper.managers.ready_queue import _BACKLOG_JOBS, _PER_OWNER, ManagerQueue
 from gatekeeper.scheduling.quotas import ManagerQuota
 from jobmanager.model.job import Job
 from jobmanager.model.record import JobSpec
 
 TEXTS = dict.fromkeys(["contact", "account", "service", "home", "folder", "cache"], "x")
-BOBS_JOB = 10**6
 
 
 def job_of(identity, job_id):
     return Job(id=job_id, spec=JobSpec(identity=identity, adapter="fork", **TEXTS))
 
 
-@pytest.mark.parametrize(
-    ("pause", "bob_submits", "later", "expected"),
-    [
-        (0, False, 0, _PER_OWNER // 4),  # Ada is still submitting.
-        (0.06, False, 0, _PER_OWNER),
-        (0.06, True, 0, _PER_OWNER // 4),
-        (0.06, True, 0.6, _PER_OWNER),
-    ],
-)
-def test_an_owner_with_a_backlog_is_slowed_only_while_jobs_arrive(
-    pause, bob_submits, later, expected
-):
-    async def manage(job_id, _):
-        starting.append(job_id)
+class Rig:
+    """A queue whose managers keep starting until the test ends their starts."""
 
-    clock, starting = Clock(), []
-    queue = ManagerQueue(clock, ManagerQuota(1000), manage)
-    for job_id in range(100 * _PER_OWNER):
-        queue.add(job_of("ada", job_id), NO_BACKOFF)
-    clock.advance(pause)
-    if bob_submits:
-        queue.add(job_of("bob", BOBS_JOB), NO_BACKOFF)
-        assert starting.pop() == BOBS_JOB
-    clock.advance(later)
-    ended, starting = starting, []
-    for job_id in ended:
-        queue.end_start(job_id)
-    assert len(starting) == expected
+    def __init__(self):
+        self.clock, self.starting, self._ids = Clock(), [], count()
+        self.queue = ManagerQueue(self.clock, ManagerQuota(1000), self._manage)
+
+    async def _manage(self, job_id, _):
+        self.starting.append(job_id)
+
+    def submit(self, identity, jobs=1):
+        for _ in range(jobs):
+            self.queue.add(job_of(identity, next(self._ids)), NO_BACKOFF)
+
+    def next_starts(self):
+        """End the present starts, and return how many jobs start in their place."""
+        ended, self.starting = self.starting, []
+        for job_id in ended:
+            self.queue.end_start(job_id)
+        return len(self.starting)
+
+
+def test_a_few_jobs_start_at_once():
+    rig = Rig()
+    rig.submit("ada", _PER_OWNER + _BACKLOG_JOBS - 1)
+    assert rig.next_starts() == min(_PER_OWNER, _BACKLOG_JOBS - 1)
+
+
+def test_a_short_burst_is_accepted_first_and_its_jobs_then_start_by_themselves():
+    rig = Rig()
+    rig.submit("ada", 100 * _PER_OWNER)
+    assert rig.next_starts() == 0
+    rig.clock.advance(0.06)
+    assert len(rig.starting) == _PER_OWNER
+
+
+def test_jobs_start_slowly_during_a_long_burst():
+    rig, starts = Rig(), []
+    rig.submit("ada", 100 * _PER_OWNER)
+    for _ in range(50):
+        rig.clock.advance(0.03)
+        rig.submit("ada")
+        starts.append(rig.next_starts())
+    assert (set(starts[:30]), set(starts[35:])) == ({0}, {_PER_OWNER // 4})
+
+
+def test_an_owner_with_a_backlog_gives_way_to_another_for_half_a_second():
+    rig = Rig()
+    rig.submit("ada", 100 * _PER_OWNER)
+    rig.clock.advance(0.06)
+    rig.submit("bob")
+    assert rig.starting.pop() == 100 * _PER_OWNER
+    assert rig.next_starts() == _PER_OWNER // 4
+    rig.clock.advance(0.6)
+    assert rig.next_starts() == _PER_OWNER
