@@ -80,17 +80,18 @@ def test_a_manager_is_reused_only_for_jobs_of_the_same_owner(new_site):
     assert site.finish(sh("exit 3")).exit_code == 3
 
 
-def test_one_manager_reads_an_owner_s_output_and_files_again_and_again(new_site):
-    site = new_site(LONG_IDLE_TIME)
+def test_the_same_managers_read_an_owner_s_output_and_files_again_and_again(new_site):
+    site, size = new_site(LONG_IDLE_TIME), 1 << 20
     with site.connect() as client:
-        job = client.submit(sh("echo out; echo text >file", "(directory=$(FRESH_DIRECTORY))"))
+        script = f"head -c {size} /dev/zero | tee file"
+        job = client.submit(sh(script, "(directory=$(FRESH_DIRECTORY))"))
         job.wait()
-        eventually(lambda: not (site.settings.jobs_folder / job.id / "script").exists())
-        job.status()
-        before = {manager.pid for manager in site.managers()}
-        for _ in range(5):
-            assert (job.output(), b"".join(job.read("file"))) == (b"out\n", b"text\n")
-        assert {manager.pid for manager in site.managers()} == before
+        for _ in range(10):
+            assert job.output() == b"".join(job.read("file")) == bytes(size)
+        # A read gets a new manager if the last one is not yet idle, so there can be a few.
+        read = [manager.io_counters().read_chars for manager in site.managers()]
+        assert len(read) <= 5
+        assert sum(read) >= 20 * size
         assert client.submit(sh("exit 3")).wait().exit_code == 3
 
 
