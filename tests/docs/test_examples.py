@@ -157,7 +157,7 @@ def test_library(site):
     touch("words.txt")
     done = site.command(sys.executable, "-c", "".join(examples("library.md", "python")))
     assert done.stdout.splitlines()[:2] == ["0 b'hello\\n'", "b'a\\nb\\n'"]
-    assert sorted(done.stdout.splitlines()[2:12]) == sorted(str(n * n) for n in range(10))
+    assert sorted(done.stdout.splitlines()[2:12]) == sorted(str(n * n) for n in range(1, 11))
     assert (done.returncode, Path("sorted.txt").read_text()) == (0, "a\nb\n")
     assert doctest.testmod(gramway.rsl) == (0, 2)
 
