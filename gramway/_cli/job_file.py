@@ -5,12 +5,18 @@ from argparse import Namespace
 from contextlib import suppress
 
 from gram.directive_lines import directive_lines, system_named_by, systems_in
+from gram.errors import Code, GramError
 from gramway._cli.job_request import command_line_of
 from gramway._cli.reporting import warn
+from rsl.errors import quoted
 from rsl.source import SourceText
 
 _HEAD_BYTES = 256 << 10  # how much of a program is searched for directives
 _OWN_FLAGS = ("--in", "--out", "--after", "--module", "--dir")  # `sbatch` has none of these.
+_ADVICE_FOR_SUFFIX = {
+    **dict.fromkeys([".sub", ".submit", ".rsl"], "put -f before its name"),
+    ".dag": "run it with gramway dag",
+}
 
 
 def read_job_file(args: Namespace) -> SourceText:
@@ -18,6 +24,8 @@ def read_job_file(args: Namespace) -> SourceText:
     if args.file is not None:
         return SourceText.read(args.file)
     program, *arguments = command_line_of(args) or [""]
+    if not args.app:
+        _check_is_no_job_file(program)
     is_sent_as_it_is = args.ignore_directives and program.startswith(("./", "../", "/"))
     if args.app or is_sent_as_it_is or not _is_batch_script(program):
         return SourceText("", "")
@@ -25,6 +33,15 @@ def read_job_file(args: Namespace) -> SourceText:
         warn(f"{misplaced} is passed to the script; if it is for gramway, put it before {program}")
     args.command = ["--", *arguments]
     return SourceText.read(program)
+
+
+def _check_is_no_job_file(program: str) -> None:
+    """Refuse a local file in the place of the program, if its name says that it describes jobs."""
+    advice = _ADVICE_FOR_SUFFIX.get(os.path.splitext(program)[1].lower())
+    is_data = advice and os.path.isfile(program) and not os.access(program, os.X_OK)
+    if is_data and not is_script(SourceText.read(program).text):
+        message = f"{quoted(program)} describes jobs, and is not a program; {advice}"
+        raise GramError(Code.BAD_EXECUTABLE, message)
 
 
 def is_script(text: str) -> bool:

@@ -106,7 +106,14 @@ _PARENT_EXAMPLES = {
     "adapter": "check ~/site slurm",
 }
 
-_SYNONYMS = {"list": "jobs", "queue": "jobs", "kill": "cancel"}  # for suggestions
+# These are for suggestions.
+_SYNONYMS = {
+    "list": "jobs",
+    "queue": "jobs",
+    "kill": "cancel",
+    "--input": "--in",
+    "--output": "--out",
+}
 
 main = entry_point("gramway._cli.main:dispatch")
 
@@ -116,9 +123,7 @@ def dispatch(arguments: list[str]) -> int:
     args, unknown = build_parser(arguments).parse_known_args(arguments)
     parser = vars(args).pop("parser")  # The command's own parser shows the usage that helps.
     if unknown:
-        hint = "; write a scheduler's own option as a directive in a batch script"
-        takes_script = arguments[0] in ("run", "submit")
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint if takes_script else ''}")
+        _reject_unknown_flags(parser, unknown, takes_script=arguments[0] in ("run", "submit"))
     if getattr(args, "index", None):  # The index's site names then work wherever a contact is read.
         os.environ["GRAMWAY_INDEX"] = args.index
     try:
@@ -181,6 +186,23 @@ def _add_subcommands(parser: ArgumentParser, parent: str, arguments: list[str] |
             _fill_parser(subparser, name, module, summary, arguments and arguments[1:])
     for heading, lines in listings.items():
         parser.add_argument_group(heading, "\n".join(lines))
+
+
+def _reject_unknown_flags(
+    parser: ArgumentParser, words: list[str], *, takes_script: bool
+) -> NoReturn:
+    from difflib import get_close_matches
+
+    word = words[0].partition("=")[0]
+    names = [name[2:] for name in parser._option_string_actions if name.startswith("--")]
+    wanted = _SYNONYMS.get(word, word).removeprefix("--")
+    matches = get_close_matches(wanted, names, 1, cutoff=0.65) if word.startswith("--") else []
+    hints = [f"did you mean --{name}?" for name in matches]
+    if takes_script and word not in _SYNONYMS:
+        start = "If not, write" if hints else "write"
+        hints.append(f"{start} a scheduler's own option as a directive in a batch script")
+    hint = f"; {' '.join(hints)}" if hints else ""
+    parser.error(f"unrecognized arguments: {' '.join(words)}{hint}")
 
 
 def _reject_unknown_command(parser: ArgumentParser, word: str, names: list[str]) -> NoReturn:

@@ -96,3 +96,35 @@ def test_logs_prints_stdout_and_stderr_separately(site):
     site.gramway("wait", job, check=True)
     done = site.gramway("logs", "-n", 2, job)
     assert (done.stdout, done.stderr) == ("2\n3\n", "oops\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("a.sub", "put -f before"), ("./A.RSL", "-f"), ("a.dag", "gramway dag")]
+)
+def test_a_file_that_describes_jobs_is_not_taken_for_a_program(site, name, advice):
+    Path(name).write_text("queue\n")
+    refused = site.gramway("submit", name)
+    assert (refused.returncode, refused.stdout, advice in refused.stderr) == (55, "", True)
+
+
+def test_a_script_with_the_suffix_of_a_submit_file_is_run(site):
+    Path("a.sub").write_text("#!/bin/sh\necho ran\n")
+    assert site.gramway("run", "./a.sub").stdout == "ran\n"
+
+
+@pytest.mark.parametrize(
+    ("command_line", "hint"),
+    [
+        ("/bin/cat data/a.csv", "data/a.csv was not sent; if the job needs it, add --in"),
+        ("--in data/a.csv data/b.csv /bin/ls", "data/b.csv was taken for the program"),
+        ("--in data /bin/false data/a.csv", None),
+        ("--in data/*.csv /bin/false data/a.csv", None),
+        ("/bin/true data/a.csv", None),
+    ],
+)
+def test_a_failed_run_names_a_local_file_that_was_not_sent(site, command_line, hint):
+    Path("data").mkdir()
+    for name in ("a.csv", "b.csv"):
+        Path("data", name).touch()
+    stderr = site.gramway("run", *command_line.split()).stderr
+    assert hint in stderr if hint else stderr == ""

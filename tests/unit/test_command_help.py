@@ -59,12 +59,23 @@ def test_every_argument_has_a_help_text(capsys):
         assert (status, text) == (0, parser.format_help())
 
 
+RUN_ERROR = "gramway run: error: unrecognized arguments:"
+DIRECTIVE_HINT = "write a scheduler's own option as a directive in a batch script"
+
+
 @pytest.mark.parametrize(
     ("command_line", "message"),
     [
         ("stauts 7319", 'gramway: error: unknown command "stauts"; did you mean "status"?'),
         ("kill 7319", 'gramway: error: unknown command "kill"; did you mean "cancel"?'),
-        ("jobs --faild", "gramway jobs: error: unrecognized arguments: --faild"),
+        (
+            "jobs --faild",
+            "gramway jobs: error: unrecognized arguments: --faild; did you mean --failed?",
+        ),
+        ("jobs --xyzzy", "gramway jobs: error: unrecognized arguments: --xyzzy"),
+        ("run --input=a b", f"{RUN_ERROR} --input=a; did you mean --in?"),
+        ("run --ouy a b", f"{RUN_ERROR} --ouy; did you mean --out? If not, {DIRECTIVE_HINT}"),
+        ("run --mail-type=END b", f"{RUN_ERROR} --mail-type=END; {DIRECTIVE_HINT}"),
         ("RUN", 'gramway: error: unknown command "RUN"; did you mean "run"?'),
         ("admin drian .", 'gramway admin: error: unknown command "drian"; did you mean "drain"?'),
         ("adapter shwo", 'gramway adapter: error: unknown command "shwo"; did you mean "show"?'),
