@@ -293,5 +293,5 @@ class JobFetcher:
         named = "; ".join(problems[:_MAX_NAMED])
         more = f"; and {len(problems) - _MAX_NAMED:,} more" if problems[_MAX_NAMED:] else ""
         hint = "; fix that, or use gramway fetch --to FOLDER" if self._cannot_write else ""
-        message = printable(f"not all of its results could be fetched: {named}{more}{hint}")
+        message = printable(f"not all of the job's results could be fetched: {named}{more}{hint}")
         return GramError(Code.STAGING_OUT, message)

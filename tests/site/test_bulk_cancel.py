@@ -27,7 +27,11 @@ def test_cancel_all_ends_every_page_of_the_user_s_jobs_and_no_others(new_site):
         (done := ada.submit(executable="/bin/true")).wait()
         other, jobs = bob.submit(HELD), ada.submit_many([HELD] * 1100)
         result = site.gramway("cancel", "--all")
-        assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+        assert (result.returncode, result.stdout, result.stderr) == (
+            0,
+            "Cancelled 1,100 jobs.\n",
+            "",
+        )
         codes = {job.id: job.last_status.error_code for job in ada.jobs()}
         assert codes == {done.id: None} | {job.id: 8 for job in jobs}
         eventually(lambda: folders(site) == {other.id})

@@ -178,6 +178,22 @@ def test_fetch_all_takes_only_jobs_that_have_ended(new_site):
     assert site.gramway("fetch", "--all").stdout == "No job has files waiting.\n"
 
 
+@pytest.mark.parametrize(("command", "exit_status"), [("wait", 3), ("fetch", 0)])
+def test_all_names_a_job_that_had_failed_with_no_files_once(new_site, command, exit_status):
+    site = new_site()
+    submit_and_wait(site, "/bin/true")
+    failed = submit_and_wait(site, "/bin/sh", "-c", "exit 3")
+    site.gramway("cancel", submit(site, "--hold", "start", "/bin/true"), check=True)
+    first, second = (site.gramway(command, "--all") for _ in "12")
+    assert (first.returncode, first.stderr) == (exit_status, f"gramway: {failed} exited with 3\n")
+    assert (second.returncode, second.stderr) == (0, "")
+
+
+def test_a_job_with_no_files_can_be_submitted_without_a_state_folder(site):
+    done = site.gramway("submit", "/bin/true", env={"XDG_STATE_HOME": "/dev/null"})
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_wait_all_fetches_a_submit_file_s_results_after_keep_days(new_site):
     site = new_site(QUICK_EXPIRY)
     executable(Path("sim"), '[ "$1" = 0 ] || { echo said; echo 42 >result.txt; }')

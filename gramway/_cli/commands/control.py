@@ -12,7 +12,7 @@ from clients.jobs.storage_token import read_storage_token
 from clients.results import pending
 from clients.terminal.exit_status import as_exit_status
 from gass.relay import format_urls
-from gram.contacts import JobContact, is_ssh
+from gram.contacts import is_ssh
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import Hold, Signal, State
@@ -30,8 +30,8 @@ def cancel(args: Namespace) -> int:
     """Cancel the jobs. A failure for one job does not stop the others."""
     # With a default site, --all must not reach the jobs at every other cluster.
     finder = JobFinder(args, covers_ssh_sites=has_no_site(args) if args.all else None)
-    if args.all and not (args.jobs or args.json):
-        _cancel_in_bulk(finder)
+    is_bulk = args.all and not (args.jobs or args.json)
+    cancelled = _cancel_in_bulk(finder) if is_bulk else set()
     jobs, results, failure = finder.jobs(), [], 0
     is_only_job = len(jobs) == 1 and not args.all
     if args.all:
@@ -51,18 +51,27 @@ def cancel(args: Namespace) -> int:
             if status.state is State.DONE:
                 warn(f"{label} had ended already")
             else:
+                cancelled.add(str(job.contact))
                 pending.unmark(job.contact, pending.Mark.UNREPORTED)
+    if is_bulk:
+        print(f"Cancelled {len(cancelled):,} job{'' if len(cancelled) == 1 else 's'}.")
     print_jobs_as_json(args, results[::-1] if args.all else results)
     return failure
 
 
-def _cancel_in_bulk(finder: JobFinder) -> None:
-    """Cancel all jobs with few requests. The caller finds what is left, and reports any errors."""
-    unreported = {str(job) for job in pending.all_marked(pending.Mark.UNREPORTED)}
+def _cancel_in_bulk(finder: JobFinder) -> set[str]:
+    """Cancel all jobs with few requests, and return their contacts.
+
+    The caller finds what is left, and reports any errors.
+    """
+    cancelled = set[str]()
     for api in finder.apis:
         with suppress(GramError):
-            for contact in filter(unreported.__contains__, cancel_jobs_at(api)):
-                pending.unmark(JobContact.parse(contact), pending.Mark.UNREPORTED)
+            cancelled.update(cancel_jobs_at(api))
+    for contact in pending.all_marked(pending.Mark.UNREPORTED):
+        if str(contact) in cancelled:
+            pending.unmark(contact, pending.Mark.UNREPORTED)
+    return cancelled
 
 
 def _cancel_in_parallel(jobs: list[JobHandle]) -> Iterator[tuple[JobHandle, Future[Status]]]:

@@ -158,7 +158,7 @@ def _report_outcome(job: JobHandle, status: Status, label: str, *, prints_exit_c
     SITE,
     JSON,
     JOBS,
-    switch("--all", "wait for all of your jobs that have not ended or have files to fetch"),
+    switch("--all", "wait for all of your jobs whose end or results you have not yet seen"),
 )
 def wait(args: Namespace) -> int:
     """Return the first non-zero exit status of a job, or else that of a failed fetch."""
@@ -246,7 +246,7 @@ def fetch(args: Namespace) -> int:
             action = "keep results to fetch"
             jobs = [require_https(over_https(job) or job, action) for job in finder.jobs()]
         for job in jobs:
-            label = str(job.contact) if len(jobs) > 1 else ""
+            label = str(job.contact) if len(jobs) > 1 or args.all else ""
             try:
                 status = job.status()
                 if not (status.state.is_final or job.fields["tasks"]):
@@ -254,7 +254,7 @@ def fetch(args: Namespace) -> int:
                     raise GramError(Code.NOT_NOW, f"the job is still {status.state.name}; {hint}")
                 for part in _jobs_with_results(job):
                     failures.append(_fetch_one(args, fetcher, part, label))
-                name = str(job.contact) if label or args.all else "the job"
+                name = label or "the job"
                 if status.state.is_final:
                     _report_outcome(job, status, name, prints_exit_code=True)
             except GramError as error:

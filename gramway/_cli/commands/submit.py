@@ -6,7 +6,7 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from clients.broker.placement import places_for, submitted
 from clients.jobs import requests
@@ -45,6 +45,7 @@ from gramway._cli.lookup import (
 )
 from gramway._cli.reporting import client_command, job_command, print_json, report_end, warn
 from gramway._cli.site_flags import default_flags
+from gramway._cli.unsent_files import unsent_file_hint
 from rsl.errors import printable
 from rsl.source import SourceText
 from rsl.tree import Boolean, Request, assignment, is_multi
@@ -61,7 +62,11 @@ _NAMED_FILES = 20
     usage="gramway run [OPTION...] (-f FILE | PROGRAM [ARG...])",
 )
 def run(args: Namespace) -> int:
-    return _handle_request(args, _run_job, is_batch=False)
+    exit_status = _handle_request(args, _run_job, is_batch=False)
+    has_failed_by_itself = 0 < exit_status < 128  # It has not been ended by a signal.
+    if has_failed_by_itself and not args.json and (hint := unsent_file_hint(args)):
+        warn(hint)
+    return exit_status
 
 
 def _run_job(args: Namespace, request: Boolean, parents: Parents) -> int:
@@ -304,8 +309,9 @@ def _submit_job(
         if not submission.has_job:
             return _report_dry_run(args)
         _after_acceptance(submission, outputs, parents)
-        if is_ssh(submission.job.contact.host) and not outputs:
-            pending.mark(submission.job.contact, pending.Mark.UNREPORTED)
+        if isinstance(submission.job, HttpsJob) and not outputs:
+            with suppress(GramError, OSError):  # Such a job needs no writable home folder.
+                pending.mark(submission.job.contact, pending.Mark.UNREPORTED)
         if outputs and outputs.log and isinstance(submission.job, HttpsJob):
             from clients.results.user_log import log_submission
 
