@@ -61,7 +61,7 @@ def job_named(name: str, apis: Sequence[HttpsClient]) -> tuple[HttpsClient, Json
             api, array = job_named(task[1], apis)
             return api, api.call("GET", f"/jobs/{array['id']}_{task[2]}")
     if not found:
-        hint = "did you mean --all?" if name == "all" else "see gramway jobs"
+        hint = "wait, fetch and cancel take --all" if name == "all" else "see gramway jobs"
         message = f"{quoted(name)} is not a job contact, and no job has that name; {hint}"
         raise GramError(Code.BAD_JOB_CONTACT, message)
     return max(unfinished or found, key=lambda pair: pair[1]["history"][0]["time"])

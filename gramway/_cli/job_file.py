@@ -1,6 +1,7 @@
 """The file that describes the job of `run` or `submit`: that of `-f`, or a batch script."""
 
 import os
+import re
 from argparse import Namespace
 from contextlib import suppress
 
@@ -13,9 +14,11 @@ from rsl.source import SourceText
 
 _HEAD_BYTES = 256 << 10  # how much of a program is searched for directives
 _OWN_FLAGS = ("--in", "--out", "--after", "--module", "--dir")  # `sbatch` has none of these.
-_ADVICE_FOR_SUFFIX = {
-    **dict.fromkeys([".sub", ".submit", ".rsl"], "put -f before its name"),
-    ".dag": "run it with gramway dag",
+# For each suffix of a file that describes jobs: how one of its lines starts, and how to submit it.
+_JOB_FILES = {
+    **dict.fromkeys([".sub", ".submit"], (r"queue\b", "put -f before its name")),
+    ".rsl": ("[&+]", "put -f before its name"),
+    ".dag": (r"job\s", "run it with gramway dag"),
 }
 
 
@@ -36,10 +39,12 @@ def read_job_file(args: Namespace) -> SourceText:
 
 
 def _check_is_no_job_file(program: str) -> None:
-    """Refuse a local file in the place of the program, if its name says that it describes jobs."""
-    advice = _ADVICE_FOR_SUFFIX.get(os.path.splitext(program)[1].lower())
-    is_data = advice and os.path.isfile(program) and not os.access(program, os.X_OK)
-    if is_data and not is_script(SourceText.read(program).text):
+    """Refuse a local file in the place of the program, if it describes jobs."""
+    suffix = os.path.splitext(program)[1].lower()
+    if suffix not in _JOB_FILES or not os.path.isfile(program) or os.access(program, os.X_OK):
+        return
+    (start, advice), text = _JOB_FILES[suffix], SourceText.read(program).text
+    if re.search(rf"(?im)^[ \t]*{start}", text) and not is_script(text):
         message = f"{quoted(program)} describes jobs, and is not a program; {advice}"
         raise GramError(Code.BAD_EXECUTABLE, message)
 

@@ -107,13 +107,7 @@ _PARENT_EXAMPLES = {
 }
 
 # These are for suggestions.
-_SYNONYMS = {
-    "list": "jobs",
-    "queue": "jobs",
-    "kill": "cancel",
-    "--input": "--in",
-    "--output": "--out",
-}
+_SYNONYMS = {"list": "jobs", "queue": "jobs", "kill": "cancel", "--input": "--in"}
 
 main = entry_point("gramway._cli.main:dispatch")
 
@@ -195,6 +189,7 @@ def _reject_unknown_flags(
 
     word = words[0].partition("=")[0]
     names = [name[2:] for name in parser._option_string_actions if name.startswith("--")]
+    names = [name for name in names if name.startswith("no-") == word.startswith("--no")]
     wanted = _SYNONYMS.get(word, word).removeprefix("--")
     matches = get_close_matches(wanted, names, 1, cutoff=0.65) if word.startswith("--") else []
     hints = [f"did you mean --{name}?" for name in matches]

@@ -99,23 +99,29 @@ def test_logs_prints_stdout_and_stderr_separately(site):
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("a.sub", "put -f before"), ("./A.RSL", "-f"), ("a.dag", "gramway dag")]
+    ("name", "text", "advice"),
+    [
+        ("a.sub", "executable = x\r\nQueue\r\n", "put -f before"),
+        ("./A.RSL", "&(executable=x)", "put -f before"),
+        ("a.dag", "# a comment\nJOB A a.sub\n", "gramway dag"),
+    ],
 )
-def test_a_file_that_describes_jobs_is_not_taken_for_a_program(site, name, advice):
-    Path(name).write_text("queue\n")
+def test_a_file_that_describes_jobs_is_not_taken_for_a_program(site, name, text, advice):
+    Path(name).write_text(text)
     refused = site.gramway("submit", name)
     assert (refused.returncode, refused.stdout, advice in refused.stderr) == (55, "", True)
 
 
 def test_a_script_with_the_suffix_of_a_submit_file_is_run(site):
-    Path("a.sub").write_text("#!/bin/sh\necho ran\n")
+    Path("a.sub").write_text("echo ran\n")
     assert site.gramway("run", "./a.sub").stdout == "ran\n"
 
 
 @pytest.mark.parametrize(
     ("command_line", "hint"),
     [
-        ("/bin/cat data/a.csv", "data/a.csv was not sent; if the job needs it, add --in"),
+        ("/bin/cat data/a.csv", "data/a.csv was not sent; if the job needs it, add --in data\n"),
+        ("/bin/false data/../data/a.csv", None),
         ("--in data/a.csv data/b.csv /bin/ls", "data/b.csv was taken for the program"),
         ("--in data /bin/false data/a.csv", None),
         ("--in data/*.csv /bin/false data/a.csv", None),

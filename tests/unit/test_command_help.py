@@ -75,6 +75,7 @@ DIRECTIVE_HINT = "write a scheduler's own option as a directive in a batch scrip
         ("jobs --xyzzy", "gramway jobs: error: unrecognized arguments: --xyzzy"),
         ("run --input=a b", f"{RUN_ERROR} --input=a; did you mean --in?"),
         ("run --ouy a b", f"{RUN_ERROR} --ouy; did you mean --out? If not, {DIRECTIVE_HINT}"),
+        ("run --stdin a b", f"{RUN_ERROR} --stdin; {DIRECTIVE_HINT}"),
         ("run --mail-type=END b", f"{RUN_ERROR} --mail-type=END; {DIRECTIVE_HINT}"),
         ("RUN", 'gramway: error: unknown command "RUN"; did you mean "run"?'),
         ("admin drian .", 'gramway admin: error: unknown command "drian"; did you mean "drain"?'),

@@ -158,7 +158,7 @@ def _report_outcome(job: JobHandle, status: Status, label: str, *, prints_exit_c
     SITE,
     JSON,
     JOBS,
-    switch("--all", "wait for all of your jobs whose end or results you have not yet seen"),
+    switch("--all", "wait for all of your jobs that you have not yet waited for or fetched"),
 )
 def wait(args: Namespace) -> int:
     """Return the first non-zero exit status of a job, or else that of a failed fetch."""
