@@ -56,9 +56,10 @@ crashes: $(VENV)/installed
 	SLURM=1 $(BIN)/python -m bench.array_crashes 24 60
 
 FUZZ_SECONDS ?= 600
-fuzz: $(VENV)/installed-fuzz
-	for target in rsl gram gsi batch submit tokens; do \
-	  $(BIN)/python -m bench.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
+fuzz: $(addprefix fuzz-,rsl gram gsi batch submit tokens)
+
+fuzz-%: $(VENV)/installed-fuzz
+	$(BIN)/python -m bench.fuzz $* -max_total_time=$(FUZZ_SECONDS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info .*_cache
