@@ -144,7 +144,7 @@ def read_array(attributes: Attributes) -> Array | None:
         problem = f"has the index {indices[-1]}, but the lines of each are 0 to {len(lines) - 1}"
         attributes.refuse("array", f"{problem}; name only those")
     pack = min(attributes.whole_number("pack", minimum=1) or 1, len(indices))
-    return Array(indices, lines, int(limit or 0) or None, pack, whole)
+    return Array(indices, lines, int(limit.strip() or 0) or None, pack, whole)
 
 
 def lines_in(text: str) -> list[str]:

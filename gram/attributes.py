@@ -229,9 +229,9 @@ class Attributes:
             is_size = name.endswith(("memory", "disk"))
             unit = "megabytes, with no unit" if is_size else "up to 9 digits"
             self.refuse(name, f"is {quoted(text)}; give a whole number of {unit}", code)
-        if int(text) < minimum:
-            self.refuse(name, f"is {int(text)}; give {minimum} or more")
-        return int(text)
+        if (number := int(text.strip())) < minimum:  # `int` skips fewer kinds of space.
+            self.refuse(name, f"is {number}; give {minimum} or more")
+        return number
 
     def minutes_as_seconds(self, name: str) -> float | None:
         """Return a time limit in seconds, or None if it is missing or 0, which means no limit."""
@@ -239,7 +239,7 @@ class Attributes:
             return None
         if not re.fullmatch(r"\s*(?:[0-9]{1,7}(?:\.[0-9]*)?|\.[0-9]+)\s*", text):
             self.refuse(name, f"is {quoted(text)}; give a number of minutes, such as 90 or 0.5")
-        return float(text) * 60 or None
+        return float(text.strip()) * 60 or None
 
 
 def plain_texts(values: tuple[Value, ...]) -> list[str] | None:

@@ -36,5 +36,5 @@ def seeds() -> Iterator[bytes]:
     cases = Path(__file__).parents[2] / "tests/cases/rsl.jsonl"
     yield from (json.loads(line)["rsl"].encode() for line in cases.read_bytes().splitlines())
     for name in ATTRIBUTES:
-        for value in ("1", "yes", "(https://h:1/a b)", "file:/a", "x-gass-cache://a t"):
+        for value in ("1", '"1\x1e"', "yes", "(https://h:1/a b)", "file:/a", "x-gass-cache://a t"):
             yield f"&(executable=a)({name}={value})".encode()

@@ -64,8 +64,9 @@ def positive(value: object) -> float:
 
 
 def integer(lowest: int, highest: int, value: object) -> int:
-    if re.fullmatch(r"\s*[0-9]{1,12}\s*", str(value)) and lowest <= int(str(value)) <= highest:
-        return int(str(value))
+    text = str(value).strip()
+    if re.fullmatch("[0-9]{1,12}", text) and lowest <= int(text) <= highest:
+        return int(text)
     raise ValueError(f"takes a number from {lowest} to {highest}")
 
 

@@ -133,3 +133,9 @@ def test_a_request_that_describes_no_job_is_refused(text, code):
     with pytest.raises(GramError) as raised:
         described(text, head="")
     assert raised.value.code == code
+
+
+@pytest.mark.parametrize("space", [" ", "\t", "\xa0", "\x1c", "\x1f"])
+def test_any_kind_of_space_around_a_number_is_ignored(space):
+    job = described('(count=" 2 ")(max_wall_time=" 1.5 ")(array="0-9% 3 ")'.replace(" ", space))
+    assert (job.resources.processes, job.resources.wall_seconds, job.array.limit) == (2, 90, 3)

@@ -281,7 +281,7 @@ async def _send_output(connection: SecureConnection, manager: ManagerLink) -> in
 def _number(text: str) -> int:
     if not re.fullmatch(r"\s*-?[0-9]{1,15}\s*", text):
         raise GramError(Code.BAD_MESSAGE, f"the command needs a whole number, not {quoted(text)}")
-    return int(text)
+    return int(text.strip())
 
 
 def _action_of(request: GramRequest) -> str:
