@@ -20,7 +20,7 @@ _HEADERS = "Content-Type: application/x-globus-gram\r\nContent-Length: %d\r\n\r\
 _REQUEST_LINE = rb"POST ([!-~][ -~]*) HTTP/1\.[01]\r\n"
 _STATUS_LINE = rb"HTTP/1\.[01] (\d{3})\b"
 _LENGTH = rb"(?i)\r\ncontent-length:[ \t]*(\d{1,18})[ \t]*\r\n"
-_LINE = r"""(?xsa)
+_LINE = rb"""(?xs)
     (?: (?P<name>[\w-]++) : [ ]*+ )?
     (?: "(?P<quoted>(?:[^"\\]++|\\.)*+)" | (?P<bare>(?:[^\r\n\\]++|\\.)*+) )
     (?: (?:\r?\n)++ | \Z )"""
@@ -107,14 +107,15 @@ def _encode_line(name: str, value: str | int) -> str:
 
 
 def _decode_fields(body: bytes) -> dict[str, str]:
-    # C peers end with a NUL, and JGlobus with an empty line.
-    text = body.rstrip(b"\0").decode(errors="surrogateescape")
+    body = body.rstrip(b"\0")  # C peers end with a NUL, and JGlobus with an empty line.
     fields: dict[str, str] = {}
     position = 0
-    while position < len(text):
-        if not (line := re.compile(_LINE).match(text, position)):
+    while position < len(body):
+        if not (line := re.compile(_LINE).match(body, position)):
             raise GramError(Code.BAD_MESSAGE)
         value = line["bare"] if line["quoted"] is None else line["quoted"]
-        fields[line["name"] or COMMAND] = re.sub(r"(?s)\\(.)", r"\1", value)
+        value = re.sub(rb"(?s)\\(.)", rb"\1", value)  # A backslash escapes a byte, not a character.
+        name = line["name"].decode() if line["name"] else COMMAND
+        fields[name] = value.decode(errors="surrogateescape")
         position = line.end()
     return fields

@@ -131,3 +131,8 @@ def test_only_a_gramway_job_contact_gives_the_gatekeeper_s_port():
     ours = "https://gk:40001/2119/7/:/O=Lab/CN=host/gk"
     assert (str(JobContact.parse(ours)), JobContact.parse(ours).gatekeeper_port) == (ours, 2119)
     assert JobContact.parse("https://gk:1/17442804199243104356/398/").gatekeeper_port is None
+
+
+def test_a_backslash_can_stand_between_the_bytes_of_a_character():
+    reply = b'HTTP/1.1 200 OK\r\nContent-Length: 8\r\n\r\na: "\xc3\\\xa9"'
+    assert take_reply(bytearray(reply)).fields == {"a": "é"}
