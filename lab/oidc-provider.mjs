@@ -3,7 +3,7 @@
 //   node oidc-provider.mjs PORT CERTIFICATE KEY SECONDS     in a folder that has the npm package
 //
 // Access tokens last for SECONDS. Refresh tokens work only once. Every user is in the group /cms.
-import { generateKeyPairSync } from "node:crypto";
+import { createPrivateKey, generateKeyPairSync } from "node:crypto";
 import { readFileSync } from "node:fs";
 import { createServer } from "node:https";
 import { createRequire } from "node:module";
@@ -11,7 +11,9 @@ import { createRequire } from "node:module";
 const installed = createRequire(`${process.cwd()}/`).resolve("oidc-provider");
 const { default: Provider } = await import(installed);
 const [port, certificate, key, seconds] = process.argv.slice(2);
-const { privateKey } = generateKeyPairSync("rsa", { modulusLength: 2048 });
+// Node.js 18 can hang while it exports a key that it has just generated, so this reads it from PEM.
+const options = { modulusLength: 2048, privateKeyEncoding: { type: "pkcs8", format: "pem" } };
+const privateKey = createPrivateKey(generateKeyPairSync("rsa", options).privateKey);
 const scope = "compute.create compute.read compute.modify compute.cancel";
 
 const provider = new Provider(`https://localhost:${port}`, {
