@@ -103,12 +103,14 @@ def test_no_job_runs_again_after_the_store_has_lost_its_wal_file(new_site):
     job = site.submit(sh("echo ran >>runs", "(hold_state=start)"))
     until(job, State.PENDING)
     site.stop()  # This moves the WAL's contents into the store's main file.
+    main_file = Path(store_of(site)).read_bytes()
     site.start()
     job.release()
     wait_for_end(job)
     job.clean()
     site.kill()
-    Path(f"{store_of(site)}-wal").unlink()
+    Path(f"{store_of(site)}-wal").unlink(missing_ok=True)
+    Path(store_of(site)).write_bytes(main_file)  # A checkpoint may have brought it up to date.
     for output in (admin(site, "check").stdout, run("gramway", "serve", site.folder).stderr):
         assert "lacks its latest changes" in output
     assert admin(site, "restore", store_of(site)).returncode == 0
