@@ -128,7 +128,7 @@ def cancel_all(site: OurSite) -> float:
     """Cancel the first user's jobs. Return the seconds until their files are removed."""
     owned, start = f"identity = '{site.user().identity}'", time.monotonic()
     count = count_jobs(site, f"{owned} AND ended_at IS NULL")
-    subprocess.run(["gramway", "cancel", "--all"], env=site.environment(), check=True)
+    subprocess.check_output(["gramway", "cancel", "--all"], env=site.environment())
     await_jobs(site, f"{owned} AND files = 'in use'", 0)
     if count_jobs(site, f"{owned} AND state = {State.FAILED.value} AND failure_code = 8") != count:
         raise SystemExit("Not every job was cancelled.")
