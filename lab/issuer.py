@@ -63,13 +63,14 @@ class LabIssuer:
         }
         headers, key = {"kid": kid, "typ": changes.pop("typ", None)}, self.keys[kid]
         kept = {name: value for name, value in (claims | changes).items() if value is not None}
-        return jwt.PyJWS().encode(json.dumps(kept).encode(), key, _algorithm_of(key), headers)
+        jwk = jwt.PyJWK(_algorithm_of(key).to_jwk(key, as_dict=True))
+        return jwt.PyJWS().encode(json.dumps(kept).encode(), jwk, jwk.algorithm_name, headers)
 
     def key_set(self) -> str:
-        keys = []
-        for kid, key in self.keys.items():
-            algorithm = jwt.get_algorithm_by_name(_algorithm_of(key))
-            keys.append({**algorithm.to_jwk(key.public_key(), as_dict=True), "kid": kid})
+        keys = [
+            {**_algorithm_of(key).to_jwk(key.public_key(), as_dict=True), "kid": kid}
+            for kid, key in self.keys.items()
+        ]
         return json.dumps({"keys": keys})
 
     def section(self, more: str = "") -> str:
@@ -91,8 +92,9 @@ def new_signing_key() -> PrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def _algorithm_of(key: PrivateKey) -> str:
-    return "ES256" if isinstance(key, ec.EllipticCurvePrivateKey) else "RS256"
+def _algorithm_of(key: PrivateKey) -> jwt.algorithms.Algorithm:
+    is_elliptic = isinstance(key, ec.EllipticCurvePrivateKey)
+    return jwt.get_algorithm_by_name("ES256" if is_elliptic else "RS256")
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class UnverifiedToken:
             problem = f"{self.issuer.url} has no key {quoted(self.key_id)} that the site knows"
             raise InvalidToken(f"{problem}; get a new token, or try again in a minute")
         try:
-            jwt.PyJWS().decode(self._text, key.key, [key.algorithm_name])
+            jwt.PyJWS().decode(self._text, key, [key.algorithm_name])
         except jwt.PyJWTError:
             raise InvalidToken("its signature is invalid; get a new token") from None
         return self.claimed_caller()
