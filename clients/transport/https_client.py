@@ -60,10 +60,13 @@ def prefers_https(user: User, site: ServiceContact) -> bool:
     A limited proxy always uses GRAM. It may do more there, and its rights must not depend on the
     protocol that the client chooses.
     """
-    wants_gram = os.environ.get("GRAMWAY_PROTOCOL", "").strip().lower() == "gram"
+    protocol = os.environ.get("GRAMWAY_PROTOCOL", "").strip()
+    if protocol.lower() not in ("", "gram", "https"):
+        message = f"GRAMWAY_PROTOCOL is {quoted(protocol)}; set it to gram or https, or unset it"
+        raise GramError(Code.NOT_IMPLEMENTED, message)
     if is_ssh(site.host) or (user := user.at(site.host, site.port)).token:
         return True
-    return not (proxy.is_limited(user.proxy.chain) or wants_gram)
+    return not (proxy.is_limited(user.proxy.chain) or protocol.lower() == "gram")
 
 
 class HttpsResponse:

@@ -195,6 +195,7 @@ def test_each_common_mistake_gets_one_line_with_a_hint(site):
         (f"{site.address}:host@gk", {}, "certificate is for localhost"),
         (f"localhost:{closed_port()}", {}, "nothing listens at localhost"),
         ("two words", {}, "is not a contact"),
+        (site.address, {"GRAMWAY_PROTOCOL": "garm"}, "set it to gram or https"),
         (
             site.address,
             {"GLOBUS_TCP_PORT_RANGE": "many", "GRAMWAY_PROTOCOL": "gram"},
