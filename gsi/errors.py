@@ -17,7 +17,7 @@ class UntrustedCa(OutsideGridTrust):
             f'the CA "{name}" is not trusted in {folder}; put its certificate and signing policy '
             "there, or set X509_CERT_DIR to a folder that has them"
         )
-        self.name = name
+        self.name, self.folder = name, folder
 
 
 class BrokenConnection(ConnectionError):

@@ -21,8 +21,16 @@ from gram.contacts import host_and_port
 from gram.locations import DEFAULT_PORTS, Url
 from gsi.channel import TlsChannel
 from gsi.credential import Credential
-from gsi.errors import BrokenConnection, GsiError, OutsideGridTrust, TlsAlert, TruncatedMessage
+from gsi.errors import (
+    BrokenConnection,
+    GsiError,
+    OutsideGridTrust,
+    TlsAlert,
+    TruncatedMessage,
+    UntrustedCa,
+)
 from gsi.tls import TlsSession, context_for
+from gsi.trust import NO_TRUSTED_ISSUER
 from rsl.errors import printable
 
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -230,7 +238,18 @@ def _open_public(connection: socket.socket, url: Url, grid_error: GsiError) -> B
         context = ssl.create_default_context()
         return PlainStream(context.wrap_socket(connection, server_hostname=url.host))
     except ssl.SSLCertVerificationError as error:
-        is_unknown = "issuer" in error.verify_message or "self" in error.verify_message
-        raise trust_error(grid_error if is_unknown else GsiError(error.verify_message)) from None
+        if error.verify_code not in NO_TRUSTED_ISSUER:
+            raise trust_error(GsiError(error.verify_message)) from None
+        raise trust_error(_with_web_advice(grid_error)) from None
     except ssl.SSLError as error:
         raise BrokenConnection(f"TLS failed: {error.reason}") from None
+
+
+def _with_web_advice(error: GsiError) -> GsiError:
+    """Return the error for a web server, whose CA need not be a grid CA."""
+    if not isinstance(error, UntrustedCa):
+        return error
+    return GsiError(
+        f'its CA "{error.name}" is neither in {error.folder} nor among the system\'s CAs; '
+        "add a grid CA and its signing policy to that folder, or any other CA to the system's"
+    )
