@@ -43,6 +43,10 @@ def test_all_error_responses_have_the_same_schema(site, client):
     assert error_codes(https.post("/delegations", data=b" " * 200_000))[0] == 413
     assert "at most 1000" in https.post("/batches", json={"jobs": [1] * 1_000_000}).text
     assert "4 of its first digits" in https.get("/jobs/12").text
+    assert "page: give the value of `next`" in https.get("/jobs", params={"page": "2"}).text
+    assert (
+        "at most 200 characters" in https.post("/jobs", json={"rsl": "", "service": "x" * 201}).text
+    )
     assert error_codes(https.get("/nothing"))[0] == 404
     assert https.delete("/jobs").headers["Allow"] == "POST, GET"
 

@@ -67,6 +67,8 @@ class _Schema:
 def _message_for(error: ValidationError) -> str:
     if error.validator == "maxItems":
         return f"give at most {error.validator_value}"
+    if error.validator == "maxLength":
+        return f"give at most {error.validator_value} characters"
     if isinstance(error.schema, dict) and "title" in error.schema:
         return f"give {error.schema['title']}"
     return error.message[-300:]

@@ -41,8 +41,9 @@ def _integer(description: str = "", low: int = 0, high: int = 2**53 - 1, **more:
     return _doc({"type": "integer", "minimum": low, "maximum": high, **more}, description)
 
 
-def _matching(pattern: str, max_length: int, description: str = "") -> Json:
-    return _text(description, pattern=f"^{pattern}$", maxLength=max_length)
+def _matching(pattern: str, title: str, max_length: int, description: str = "") -> Json:
+    """Return the schema of a text. An error shows its `title`, which says the pattern in words."""
+    return _text(description, title=title, pattern=f"^{pattern}$", maxLength=max_length)
 
 
 def _or_null(schema: Json) -> Json:
@@ -86,19 +87,22 @@ def _json(schema: Json, description: str = "The request succeeded.") -> Json:
 
 _TEXT = _text()
 BYTES = {"application/octet-stream": {"schema": _text(format="binary")}}
-JOB_ID = _matching("[0-9]{4,15}", 15) | {"title": "a job's id, or at least 4 of its first digits"}
-JOB_OR_TASK = _matching(SHORT_ID, 25, "`ID_7` names the task 7 of an array.") | {
-    "title": JOB_ID["title"]
-}
-RANDOM_NAME = _matching("[0-9a-f]{32}", 32)
+JOB_ID = _matching("[0-9]{4,15}", "a job's id, or at least 4 of its first digits", 15)
+JOB_OR_TASK = _matching(SHORT_ID, JOB_ID["title"], 25, "`ID_7` names the task 7 of an array.")
+RANDOM_NAME = _matching("[0-9a-f]{32}", "32 hexadecimal digits in lower case", 32)
 
 _STATE = _text(enum=[state.name for state in State])
 _TASK_STATE = _text(enum=list(map(str, TaskState)))
 _STEP = _text(enum=[step.word for step in Hold])
 _KINDS = _list({"enum": Results(sum(Results)).words}, maxItems=len(Results))
 _TIME = _text(format="date-time")
-_SERVICE = _matching(SERVICE_NAME, 200)
-_ACCOUNT = _matching(r"[A-Za-z0-9_.$-]+", 200, "The default is your first mapped account.")
+_SERVICE = _matching(SERVICE_NAME, "a service's name, such as jobmanager-slurm", 200)
+_ACCOUNT = _matching(
+    r"[A-Za-z0-9_.$-]+",
+    "the name of a Unix account",
+    200,
+    "The default is your first mapped account.",
+)
 _CURSOR = _integer("This number grows with each change of any job at the site.")
 _PATH = _text("A relative path starts at the job's directory.", maxLength=4000)
 _LONG_TEXT = _text(maxLength=65536)
@@ -118,7 +122,9 @@ _CACHE_QUERY = {
     "folder": _doc(_PATH, "Use this cache folder, as with the attribute `gass_cache`."),
 }
 
-_PAGE = _matching(r"[0-9]{1,12}\.[0-9]{1,20}-[0-9]{1,15}", 60)
+_PAGE = _matching(
+    r"[0-9]{1,12}\.[0-9]{1,20}-[0-9]{1,15}", "the value of `next` in the previous response", 60
+)
 _NEXT_PAGE = _or_null(_text("Send this as `page` for the next page."))
 
 # The query parameters of each operation that has any, by the operation's id.
@@ -132,7 +138,12 @@ QUERIES: dict[str, Json] = {
         "notable": _option("Keep waiting through states in which the job has no work."),
     },
     "write_stdin": {
-        "key": _matching("[A-Za-z0-9_-]+", 64, "A piece with the previous piece's key is ignored."),
+        "key": _matching(
+            "[A-Za-z0-9_-]+",
+            "only letters, digits, _ and -",
+            64,
+            "A piece with the previous piece's key is ignored.",
+        ),
         "end": _option(),
     },
     "list_tasks": {
@@ -177,21 +188,30 @@ QUERIES: dict[str, Json] = {
 
 _STORAGE_TOKEN = _matching(
     tokens.SYNTAX,
+    "one token and nothing else",
     tokens.MAX_BYTES,
     "The job uses this token for storage. It must not be your login.",
-) | {"title": "one token and nothing else"}
+)
 _SUBMISSION = _body(
     *("account", "submission_id", "proxy", "storage_token"),
     storage_token=_STORAGE_TOKEN,
     rsl=_TEXT,
     service=_SERVICE | {"default": "jobmanager"},
     account=_ACCOUNT,
-    submission_id=_matching("[!-~]+", 128, "A repeat with the same id returns the same job."),
+    submission_id=_matching(
+        "[!-~]+",
+        "printable ASCII without spaces",
+        128,
+        "A repeat with the same id returns the same job.",
+    ),
     proxy=_doc(_PROXY_KIND, "The default is the proxy that you delegated last."),
 )
-_SUBJOB = _body(index=_integer(high=999_999), hosts=_matching(HOSTS, MAX_HOSTS_LENGTH))
+_SUBJOB = _body(
+    index=_integer(high=999_999),
+    hosts=_matching(HOSTS, "host names with a space between them", MAX_HOSTS_LENGTH),
+)
 _MESSAGE = _text(maxLength=routing.MAX_TEXT_BYTES)
-_MESSAGE_NAME = _matching(f"({routing.NAME})", 30)
+_MESSAGE_NAME = _matching(f"({routing.NAME})", "the name of a message", 30)
 _RESULT_NAMES = _doc(_list(_PATH, maxItems=MAX_RESULT_NAMES), "The default is the job's `results`.")
 _WITH_FOLDERS = _flag("True if `./` includes the folders in the job's directory.", default=True)
 
