@@ -80,14 +80,15 @@ class AdminSocket:
     async def do_status(self, job: int) -> Json:
         return (await self.jobs.views.for_admin([self.jobs.store.job(job)])).get(job, {})
 
-    async def do_read_progress(self, jobs: list[int]) -> dict[int, str]:
-        """Store the present progress of these jobs, and return when each was read."""
-        existing = []
+    async def do_refresh(self, jobs: list[int]) -> dict[int, tuple[str | None, str]]:
+        """Store these jobs' present progress. Return when each was read, and each job's delay."""
+        views, existing = self.jobs.views, []
         for job_id in jobs:
             with suppress(NoSuchJob):
                 existing.append(self.jobs.store.job(job_id))
-        times = await self.jobs.views.progress.refresh_jobs(existing)
-        return {job_id: format_iso_time(time) for job_id, time in times.items()}
+        times = await views.progress.refresh_jobs(existing)
+        read_at = {job_id: format_iso_time(time) for job_id, time in times.items()}
+        return {job.id: (read_at.get(job.id), views.delay(job)) for job in existing}
 
     async def do_cancel(self, jobs: list[int], why: str, abandons: bool) -> list[str]:
         """Cancel jobs. Return the error for each job, or an empty text if it has ended."""

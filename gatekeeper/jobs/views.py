@@ -34,13 +34,13 @@ class JobViews:
     withheld: WithheldJobs
 
     def status(self, job: Job) -> Status:
-        return status_of(job, self.store.history(job.id, MAX_HISTORY), self._delay(job))
+        return status_of(job, self.store.history(job.id, MAX_HISTORY), self.delay(job))
 
     def as_json(self, job: Job) -> Json:
         steps = self.store.history(job.id, MAX_HISTORY)
         while steps and steps[-1].state is not job.state:  # The job has changed since it was read.
             steps.pop()
-        fields = json_of(job, steps, self._delay(job))
+        fields = json_of(job, steps, self.delay(job))
         for entry, step in zip(fields["history"], steps, strict=True):
             entry |= {"step": step.number, "notable": step.is_notable}
         hosts = job.status.hosts if job.has_checked_in or job.status.is_released else None
@@ -99,7 +99,8 @@ class JobViews:
                 statuses[job.id] = self.as_json(self.store.job(job.id)) | read_at
         return statuses
 
-    def _delay(self, job: Job) -> str:
+    def delay(self, job: Job) -> str:
+        """Return a reason for waiting that is not stored, or ""."""
         if job.state.is_final:
             return ""
         if job.id in self.managers.unreachable_jobs:

@@ -95,10 +95,10 @@ class Records:
             raise SiteError(f"{'several' if jobs else 'no'} jobs have the id {digits}; {hint}")
         return jobs[0]
 
-    def as_json(self, job: Job, extra: Json | None = None) -> Json:
+    def as_json(self, job: Job, extra: Json | None = None, delay: str = "") -> Json:
         """Return a job as an admin sees it. `extra` adds to the stored fields, or replaces them."""
         details = {
-            **json_of(job, history(self.database, job.id)),
+            **json_of(job, history(self.database, job.id), delay),
             **{name: getattr(job.spec, name) for name in _SPEC_FIELDS},
             "accepted": format_iso_time(job.status.accepted_at),
             "progress_read_at": None,

@@ -486,6 +486,16 @@ def test_a_waiting_multi_request_fails_when_its_owner_is_banned(new_site):
     assert "is banned" in as_json(site, "job", group.contact)["reason"]
 
 
+def test_the_list_of_jobs_says_that_a_job_waits_because_its_owner_is_banned(new_site):
+    site, gate = new_site("fork_slots = 1"), Pipe("gate")
+    identity = users.add_user(site.settings, "ada")
+    until(site.submit(sh("read _ <gate")), State.ACTIVE)
+    until(site.submit(sh("true"), site.user("ada")), State.PENDING)
+    admin(site, "ban", identity)
+    gate.send()
+    eventually(lambda: "is banned" in as_json(site, "jobs", "--state", "pending")[0]["reason"])
+
+
 def test_a_program_started_by_a_staging_plugin_does_not_inherit_the_log(new_site):
     Path("scheme.py").write_text(
         "import subprocess, gramway\n"

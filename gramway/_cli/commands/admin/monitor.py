@@ -35,7 +35,8 @@ from gramway._cli.reporting import print_json
 from rsl.errors import printable
 
 _USUAL_STATES = ("PENDING", "ACTIVE", "DONE", "FAILED")  # others are shown if they have jobs
-_PROGRESS_SECONDS = 4.0
+_REFRESH_SECONDS = 4.0
+_REFRESH_JOBS = 250  # The gatekeeper does nothing else while it reads this many jobs.
 _GROUPINGS = ("identity", "project", "service", "day", "month", "year")
 
 
@@ -87,13 +88,12 @@ def jobs(args: Namespace) -> None:
     limit = args.limit if args.limit is not None or args.json else display.TABLE_ROWS
     with records_of(settings) as records:
         query = replace(query, service=service_to_filter_by(settings, records, args.service))
-        times = _read_progress(settings, records, query, limit)
+        live = _refresh(settings, records, query, limit)
         with records.snapshot():
-            matches = records.count(query)
-            rows = [
-                records.as_json(job, {"progress_read_at": times.get(str(job.id))})
-                for job in records.jobs(query, limit)
-            ]
+            matches, rows = records.count(query), []
+            for record in records.jobs(query, limit):
+                read_at, delay = live.get(str(record.id), (None, ""))
+                rows.append(records.as_json(record, {"progress_read_at": read_at}, delay))
     if args.json:
         print_json(rows)
         return
@@ -102,15 +102,15 @@ def jobs(args: Namespace) -> None:
         print_error(f"These are the newest {len(rows):,} of {matches:,} jobs; -n shows more.")
 
 
-def _read_progress(settings: Settings, records: Records, query: Filter, limit: int | None) -> Json:
-    """Have the site store the listed running jobs' progress. Return when each was read."""
-    states = {State.ACTIVE, State.SUSPENDED}.intersection(query.states or State)
-    running = records.jobs(replace(query, states=list(states)), limit) if states else []
-    times: Json = {}
+def _refresh(settings: Settings, records: Records, query: Filter, limit: int | None) -> Json:
+    """Have the site store the listed jobs' progress. Return when each was read, and its delay."""
+    states = [state for state in query.states or State if not state.is_final]
+    unfinished = records.jobs(replace(query, states=states), limit) if states else []
+    live: Json = {}
     with suppress(SiteError):  # The list must also work when the site is down or hangs.
-        for batch in batches([job.id for job in running]):
-            times |= call(settings, "read_progress", _PROGRESS_SECONDS, jobs=batch)
-    return times
+        for batch in batches([job.id for job in unfinished], _REFRESH_JOBS):
+            live |= call(settings, "refresh", _REFRESH_SECONDS, jobs=batch)
+    return live
 
 
 @site_command("7319", JOB, JSON)
