@@ -189,6 +189,15 @@ def test_all_names_a_job_that_had_failed_with_no_files_once(new_site, command, e
     assert (second.returncode, second.stderr) == (0, "")
 
 
+def test_wait_all_reports_a_failed_job_that_was_submitted_by_gram(new_site):
+    site, env = new_site(), {"GRAMWAY_PROTOCOL": "gram"}
+    job = site.gramway("submit", "/bin/sh", "-c", "exit 3", env=env, check=True).stdout.strip()
+    with site.connect() as client:
+        client.job(job).wait()
+    assert [site.gramway("wait", "--all", env=env).returncode for _ in "12"] == [3, 0]
+    assert site.gramway("ls", job, env=env).stderr.endswith("; unset GRAMWAY_PROTOCOL\n")
+
+
 def test_a_job_with_no_files_can_be_submitted_without_a_state_folder(site):
     done = site.gramway("submit", "/bin/true", env={"XDG_STATE_HOME": "/dev/null"})
     assert (done.returncode, done.stderr) == (0, "")

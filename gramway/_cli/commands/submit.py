@@ -309,7 +309,7 @@ def _submit_job(
         if not submission.has_job:
             return _report_dry_run(args)
         _after_acceptance(submission, outputs, parents)
-        if isinstance(submission.job, HttpsJob) and not outputs:
+        if submission.job.is_at_gramway and not outputs:
             with suppress(GramError, OSError):  # Such a job needs no writable home folder.
                 pending.mark(submission.job.contact, pending.Mark.UNREPORTED)
         if outputs and outputs.log and isinstance(submission.job, HttpsJob):
