@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from clients.jobs.gram_job import GramJob, gatekeeper_of
 from clients.jobs.handle import JobHandle, Update, Wake
-from clients.transport.https_client import HttpsClient, prefers_https
+from clients.transport.https_client import HttpsClient, how_to_get_https, prefers_https
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
 from common.retry import Backoff, retry
@@ -315,8 +315,8 @@ def open_job(user: User, contact: JobContact) -> JobHandle:
     if site and prefers_https(user, site):
         return HttpsJob(HttpsClient(user, site, None, Code.JOB_UNREACHABLE), contact)
     if contact.task is not None:
-        message = "a task can be reached only by HTTPS; run grid-proxy-init for a full proxy"
-        raise GramError(Code.BAD_JOB_CONTACT, f"{message}, and unset GRAMWAY_PROTOCOL")
+        message = f"a task can be reached only by HTTPS; {how_to_get_https()}"
+        raise GramError(Code.BAD_JOB_CONTACT, message)
     return GramJob(user.at(contact.host, None), contact)
 
 

@@ -60,13 +60,23 @@ def prefers_https(user: User, site: ServiceContact) -> bool:
     A limited proxy always uses GRAM. It may do more there, and its rights must not depend on the
     protocol that the client chooses.
     """
+    wants_gram = _wants_gram()
+    if is_ssh(site.host) or (user := user.at(site.host, site.port)).token:
+        return True
+    return not (proxy.is_limited(user.proxy.chain) or wants_gram)
+
+
+def how_to_get_https() -> str:
+    """Return the hint for a user whose client uses GRAM at a gramway site."""
+    return "unset GRAMWAY_PROTOCOL" if _wants_gram() else "run grid-proxy-init for a full proxy"
+
+
+def _wants_gram() -> bool:
     protocol = os.environ.get("GRAMWAY_PROTOCOL", "").strip()
     if protocol.lower() not in ("", "gram", "https"):
         message = f"GRAMWAY_PROTOCOL is {quoted(protocol)}; set it to gram or https, or unset it"
         raise GramError(Code.NOT_IMPLEMENTED, message)
-    if is_ssh(site.host) or (user := user.at(site.host, site.port)).token:
-        return True
-    return not (proxy.is_limited(user.proxy.chain) or protocol.lower() == "gram")
+    return protocol.lower() == "gram"
 
 
 class HttpsResponse:

@@ -12,7 +12,7 @@ from clients.jobs.handle import JobHandle
 from clients.jobs.https_job import HttpsJob, open_job
 from clients.settings import default_site
 from clients.state import state_folder
-from clients.transport.https_client import HttpsClient
+from clients.transport.https_client import HttpsClient, how_to_get_https
 from clients.transport.index import contact_named, current_index, has_index
 from clients.transport.user import User
 from gram.contacts import SHORT_ID, THIS_MACHINE, JobContact, ServiceContact
@@ -126,7 +126,8 @@ class JobFinder:
     def jobs(self) -> list[JobHandle]:
         """Return the named jobs, or with --all the unfinished jobs, oldest first."""
         if bool(self._args.jobs) == self._args.all:
-            raise GramError(Code.BAD_JOB_CONTACT, "name one or more jobs, or give --all")
+            ending = ", but not both" if self._args.all else ""
+            raise GramError(Code.BAD_JOB_CONTACT, f"name one or more jobs, or give --all{ending}")
         if not self._args.all:
             return list(map(self.job, self._args.jobs))
         states = [state.name for state in State if not state.is_final]
@@ -177,11 +178,7 @@ def require_https(job: JobHandle, action: str) -> HttpsJob:
     if isinstance(job, HttpsJob):
         return job
     if job.is_at_gramway:
-        message = (
-            f"to {action}, you need a full proxy, and GRAMWAY_PROTOCOL must be unset; "
-            "run grid-proxy-init"
-        )
-        raise GramError(Code.NOT_AUTHORIZED, message)
+        raise GramError(Code.NOT_AUTHORIZED, f"to {action}, you need HTTPS; {how_to_get_https()}")
     raise GramError(
         Code.NOT_IMPLEMENTED, f"only a gramway site can {action}, and this site is stock Globus"
     )
