@@ -251,5 +251,6 @@ def _with_web_advice(error: GsiError) -> GsiError:
         return error
     return GsiError(
         f'its CA "{error.name}" is neither in {error.folder} nor among the system\'s CAs; '
-        "add a grid CA and its signing policy to that folder, or any other CA to the system's"
+        "ask the admin of the machine that makes the transfer to add it, or on your own machine "
+        "set SSL_CERT_FILE to the CA's certificate"
     )

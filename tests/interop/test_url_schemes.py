@@ -244,7 +244,7 @@ def test_a_web_server_is_accepted_if_the_system_trusts_its_certificate(servers, 
     )
     with storage.apache(servers.folder(), Path("cert").absolute(), Path("key").absolute()) as both:
         download = transfer(f"{both[1].url}/etc/shells", "got")
-        with pytest.raises(OSError, match=r"is not trusted.* or any other CA to the system's"):
+        with pytest.raises(OSError, match=r"is not trusted.* set SSL_CERT_FILE"):
             copier_for(servers.user).copy(download)
         monkeypatch.setenv("SSL_CERT_FILE", os.path.abspath("cert"))
         copier_for(servers.user).copy(download)
