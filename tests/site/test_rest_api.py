@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import jsonschema
+import pytest
 
 from clients.jobs.gram_job import GramJob
 from clients.jobs.handle import wait_for_end
@@ -43,12 +44,28 @@ def test_all_error_responses_have_the_same_schema(site, client):
     assert error_codes(https.post("/delegations", data=b" " * 200_000))[0] == 413
     assert "at most 1000" in https.post("/batches", json={"jobs": [1] * 1_000_000}).text
     assert "4 of its first digits" in https.get("/jobs/12").text
-    assert "page: give the value of `next`" in https.get("/jobs", params={"page": "2"}).text
-    assert (
-        "at most 200 characters" in https.post("/jobs", json={"rsl": "", "service": "x" * 201}).text
-    )
     assert error_codes(https.get("/nothing"))[0] == 404
     assert https.delete("/jobs").headers["Allow"] == "POST, GET"
+
+
+@pytest.mark.parametrize(
+    ("query", "body", "message"),
+    [
+        ({"page": "2"}, None, "page: give the value of `next`"),
+        ({"page": "1.1-1\n"}, None, "page: give the value of `next`"),
+        ({"failed": "yes"}, None, "failed: give true or false"),
+        ({"state": "running"}, None, "give one of PENDING, "),
+        (None, {"rsl": None}, "rsl: give a string"),
+        (None, {"rsl": "", "submission_id": 123}, "submission_id: give a string"),
+        (None, {"rsl": "", "submission_id": ""}, "it is empty"),
+        (None, {"rsl": "", "service": "x" * 201}, "at most 200 characters"),
+    ],
+)
+def test_the_error_for_a_parameter_says_what_to_give(site, query, body, message):
+    https = site.https()
+    response = https.post("/jobs", json=body) if body else https.get("/jobs", params=query)
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
 
 
 def test_a_repeated_submission_id_gives_one_job(site, client):

@@ -2,12 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, validators
 from jsonschema.exceptions import ValidationError
 
 from gatekeeper.faces.rest.paths import SPEC
@@ -16,6 +17,23 @@ from gram.job_json import Json
 from rsl.errors import did_you_mean, printable, quoted
 
 _MAX_PARAMETERS = 100
+_TYPES_IN_WORDS = {
+    "array": "an array",
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+    "object": "an object",
+    "string": "a string",
+}
+
+
+def _match_whole(_: object, pattern: str, value: object, __: Json) -> Iterator[ValidationError]:
+    """Check a pattern as JSON Schema does. Python's `$` also matches before a last line end."""
+    if isinstance(value, str) and not re.fullmatch(pattern, value):
+        yield ValidationError("the value does not match its pattern")
+
+
+_Validator = validators.extend(Draft202012Validator, {"pattern": _match_whole})  # type: ignore[no-untyped-call]
 
 
 class NoRoute(GramError):
@@ -31,9 +49,9 @@ class _Schema:
 
     def __init__(self, schema: Json, subject: str) -> None:
         self.properties: Json = schema["properties"]
-        self._validator, self._subject = Draft202012Validator(schema), subject
+        self._validator, self._subject = _Validator(schema), subject
         self._required = set(schema["required"])
-        self._parts = {name: Draft202012Validator(part) for name, part in self.properties.items()}
+        self._parts = {name: _Validator(part) for name, part in self.properties.items()}
         self._defaults = {
             name: part["default"] for name, part in self.properties.items() if "default" in part
         }
@@ -65,12 +83,17 @@ class _Schema:
 
 
 def _message_for(error: ValidationError) -> str:
-    if error.validator == "maxItems":
-        return f"give at most {error.validator_value}"
-    if error.validator == "maxLength":
-        return f"give at most {error.validator_value} characters"
-    if isinstance(error.schema, dict) and "title" in error.schema:
-        return f"give {error.schema['title']}"
+    match error.validator, error.validator_value, error.schema:
+        case "maxItems", limit, _:
+            return f"give at most {limit}"
+        case "maxLength", limit, _:
+            return f"give at most {limit} characters"
+        case "type", str(name), _:
+            return f"give {_TYPES_IN_WORDS[name]}"
+        case "enum", list(choices), _:
+            return f"give one of {', '.join(map(str, choices))}"
+        case "pattern", _, {"title": title}:
+            return f"give {title}" if error.instance else f"it is empty; give {title}"
     return error.message[-300:]
 
 
