@@ -81,7 +81,7 @@ class AdminSocket:
         return (await self.jobs.views.for_admin([self.jobs.store.job(job)])).get(job, {})
 
     async def do_refresh(self, jobs: list[int]) -> dict[int, tuple[str | None, str]]:
-        """Store these jobs' present progress. Return when each was read, and each job's delay."""
+        """Store each job's progress. Return when it was read, and any unstored reason to wait."""
         views, existing = self.jobs.views, []
         for job_id in jobs:
             with suppress(NoSuchJob):

@@ -494,6 +494,9 @@ def test_the_list_of_jobs_says_that_a_job_waits_because_its_owner_is_banned(new_
     admin(site, "ban", identity)
     gate.send()
     eventually(lambda: "is banned" in as_json(site, "jobs", "--state", "pending")[0]["reason"])
+    assert admin(site, "jobs").stderr == ""
+    site.stop()
+    assert "may be out of date" in admin(site, "jobs").stderr
 
 
 def test_a_program_started_by_a_staging_plugin_does_not_inherit_the_log(new_site):

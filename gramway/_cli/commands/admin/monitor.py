@@ -4,7 +4,6 @@ import csv
 import re
 import sys
 from argparse import ArgumentTypeError, Namespace
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 
@@ -37,6 +36,7 @@ from rsl.errors import printable
 _USUAL_STATES = ("PENDING", "ACTIVE", "DONE", "FAILED")  # others are shown if they have jobs
 _REFRESH_SECONDS = 4.0
 _REFRESH_JOBS = 250  # The gatekeeper does nothing else while it reads this many jobs.
+_ONLY_STORED = "The site does not reply, so the states and reasons may be out of date."
 _GROUPINGS = ("identity", "project", "service", "day", "month", "year")
 
 
@@ -103,13 +103,15 @@ def jobs(args: Namespace) -> None:
 
 
 def _refresh(settings: Settings, records: Records, query: Filter, limit: int | None) -> Json:
-    """Have the site store the listed jobs' progress. Return when each was read, and its delay."""
+    """Have the site store the listed jobs' progress, and return what only the site knows."""
     states = [state for state in query.states or State if not state.is_final]
     unfinished = records.jobs(replace(query, states=states), limit) if states else []
     live: Json = {}
-    with suppress(SiteError):  # The list must also work when the site is down or hangs.
+    try:
         for batch in batches([job.id for job in unfinished], _REFRESH_JOBS):
             live |= call(settings, "refresh", _REFRESH_SECONDS, jobs=batch)
+    except SiteError:  # The list must also work when the site is down or hangs.
+        print_error(_ONLY_STORED)
     return live
 
 
@@ -118,8 +120,10 @@ def job(args: Namespace) -> None:
     settings, live = settings_in_force(args.folder), {}
     with records_of(settings) as records:
         record = records.job(args.job)
-        with suppress(NotServing):
+        try:
             live = call(settings, "status", job=record.id)
+        except NotServing:
+            print_error(_ONLY_STORED)
         details = job_details(settings, records, record, live)
     if args.json:
         print_json(details)
