@@ -1,5 +1,8 @@
 """Services with an admin's own settings and adapters, on a running site."""
 
+import os
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -171,9 +174,13 @@ def test_adapter_check_reports_how_an_adapter_breaks_the_contract(tmp_path):
 )
 def test_adapter_check_reports_a_wrong_find_and_a_truncated_tag(tmp_path, old, new, expected):
     require_programs("ps")
-    executable(tmp_path / "ours.sh", Path(BACKGROUND).read_text().replace(old, new))
+    script = Path(BACKGROUND).read_text().replace("head -n 1", f"head -n 1 | tee {tmp_path}/id")
+    executable(tmp_path / "ours.sh", script.replace(old, new))
     settings(section("it", adapter="ours.sh", lag_seconds=1, poll_seconds=0.2))
-    assert expected in run(BIN / "python", "-c", ONE_CLAUSE, "identity", check=True).stdout
+    report = run(BIN / "python", "-c", ONE_CLAUSE, "identity", check=True).stdout
+    with suppress(ProcessLookupError):  # A site never cancels a job that has the wrong tag.
+        os.killpg(int((tmp_path / "id").read_text()), signal.SIGKILL)
+    assert expected in report
 
 
 def test_the_loadleveler_example_handles_replies_in_the_documented_formats(new_site, tmp_path):
